@@ -1,0 +1,36 @@
+# Written for the make 3.81 that macOS ships.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: help install etcd demo test quick lint format chaos bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+
+install: $(INSTALLED) ## Build .venv; every other target does so when needed
+
+$(INSTALLED): pyproject.toml scripts/install.py
+	$(PYTHON) scripts/install.py
+	@touch $@
+
+etcd: install ## Run the coordinator: etcd, the hub and TensorBoard (flags go in ARGS="...")
+	@$(BIN)/rdzv serve $(ARGS)
+
+demo: install ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
+	@$(BIN)/python scripts/demo.py $(ARGS)
+
+test: lint ## Run every check and test, as CI does
+	$(BIN)/python -m pytest $(ARGS)
+
+quick: lint ## Run the checks and the tests that start no training process
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+lint: install ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install ## Format the code and sort its imports
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .

@@ -1,0 +1,38 @@
+defaults:
+  - _self_
+  - optimizer: adamw
+  - schedule: cosine
+  - sync: exact
+  - parallel: data
+  - task: fashion
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+run: null  # the run's name when there is no --rdzv_id; null: the task's name and a hash of the settings
+output_dir: outputs  # where this machine keeps its checkpoints
+
+trainer:
+  steps: null  # wins over epochs
+  epochs: 3
+  global_batch: 128  # samples in one step, however many workers share them
+  micro_batch: 32  # samples in one forward pass; workers take whole micro-batches
+  clip_norm: 1.0  # null: no clipping
+  eval_every: null  # in steps; null: after each epoch, but at least 100 steps apart
+  device: auto  # or cpu, cuda, cuda:N, mps
+  precision: auto  # or bf16, fp16, fp32, fp64
+  loader_workers: null  # processes that fetch ahead; null: 2 beside a GPU, none on a CPU
+
+checkpoint:
+  every_seconds: 60
+  keep: 3  # besides the one with the best validation loss
+
+# Hydra's timestamped folders would differ on every node and restart. The run's folder takes their place.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output_dir}/sweeps
+    subdir: .

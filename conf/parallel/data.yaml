@@ -1,0 +1,2 @@
+# Every worker holds the whole model, and takes a share of each batch.
+mode: data

@@ -1,0 +1,2 @@
+_target_: train.schedules.Constant
+warmup_steps: 0

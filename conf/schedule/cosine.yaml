@@ -1,0 +1,3 @@
+_target_: train.schedules.Cosine
+warmup_steps: 20
+final_factor: 0.0  # of optimizer.lr, at the end of the run

@@ -1,0 +1,2 @@
+# Every gradient is summed in full at every step.
+mode: exact

@@ -1,0 +1,6 @@
+_target_: train.tasks.fashion.Fashion
+channels: 16
+hidden: 128
+dropout: 0.1
+batch_norm: false
+flip: false  # mirror half of the training images

@@ -1,0 +1,49 @@
+"""Elastic training on the machines you own. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rdzv.checkpoint.snapshot import Stateful
+    from rdzv.console import say
+    from rdzv.downloads import cached, debian_package, download
+    from rdzv.errors import RdzvError
+    from rdzv.failures import explain_errors
+    from rdzv.replica.replica import Replica
+    from rdzv.replica.settings import Settings
+    from rdzv.replica.step import Share, Step
+else:
+    # Lazy, because the coordinator must not load torch, and torch loads this package on import.
+    _HOMES = {
+        "RdzvError": "errors",
+        "Replica": "replica.replica",
+        "Settings": "replica.settings",
+        "Share": "replica.step",
+        "Stateful": "checkpoint.snapshot",
+        "Step": "replica.step",
+        "cached": "downloads",
+        "debian_package": "downloads",
+        "download": "downloads",
+        "explain_errors": "failures",
+        "say": "console",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rdzv' has no attribute {name!r}")
+        return getattr(import_module(f"rdzv.{_HOMES[name]}"), name)
+
+
+__all__ = [
+    "RdzvError",
+    "Replica",
+    "Settings",
+    "Share",
+    "Stateful",
+    "Step",
+    "cached",
+    "debian_package",
+    "download",
+    "explain_errors",
+    "say",
+]

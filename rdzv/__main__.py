@@ -1,0 +1,3 @@
+from rdzv.cli import main
+
+main()

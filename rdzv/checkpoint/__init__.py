@@ -1,0 +1,1 @@
+"""Checkpoints. Only `snapshot` and `archive` need torch; the coordinator uses the rest."""

@@ -1,0 +1,171 @@
+"""A worker's checkpoints: find the newest, write behind the training, and copy to the coordinator."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Damaged, File, Manifest, Position
+from rdzv.checkpoint.shelf import Shelf, best_of, verify
+from rdzv.checkpoint.snapshot import Snapshot
+from rdzv.console import say
+from rdzv.errors import RdzvError, Unreachable
+from rdzv.files import sha256_of
+from rdzv.hub.client import Hub, patiently
+from rdzv.identity import Identity, compare, listing
+from rdzv.layout import RunFolder
+
+RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Found:
+    manifest: Manifest
+    on_hub: bool
+
+
+class Archive:
+    def __init__(
+        self, folder: RunFolder, hub: Hub | None, identity: Identity, keep: int, before_write: Callable[[], None]
+    ) -> None:
+        self._run = folder.name
+        self._shelf = Shelf(folder.checkpoints, say)
+        self._hub = hub
+        self._identity = identity
+        self._keep = keep
+        self._before_write = before_write
+        self._writer: threading.Thread | None = None
+        self._changed = threading.Condition()
+        self._undelivered = False
+        self._news = 0
+        self._closed = False
+        self.hurry = False  # once training is over, an upload may fill the link
+        self.trouble: str | None = None  # why the coordinator does not have the newest yet
+        self.write_error: str | None = None
+        if hub:
+            threading.Thread(target=self._keep_delivering, args=[hub], name="rdzv-upload", daemon=True).start()
+
+    def find(self) -> Found | None:
+        """The newest whole checkpoint, here or on the coordinator. Refuses one of a run with other settings."""
+        found = []
+        if hub := self._hub:
+            manifest = patiently(lambda: hub.newest(self._run))
+            found += [Found(manifest, on_hub=True)] if manifest else []
+        if manifest := self._shelf.newest_whole():
+            found.insert(0, Found(manifest, on_hub=False))
+        for each in found:
+            if differences := compare(self._identity.fixed, each.manifest.identity.fixed):
+                raise RdzvError(
+                    f"Run {self._run} was started with other settings (its checkpoint is {self._place(each)}):"
+                    f"{listing(differences)}"
+                    "Nothing was changed. Go back to those settings, or give this run another name."
+                )
+        self._announce()  # the coordinator may have missed the last one
+        return max(found, key=lambda each: each.manifest.position.order, default=None)
+
+    def load(self, found: Found) -> Snapshot:
+        """Raises `Damaged` if the checkpoint is no longer there, or no longer whole."""
+        manifest = found.manifest
+        if found.on_hub:
+            assert self._hub is not None
+            hub = self._hub
+            try:
+                with self._shelf.scratch() as scratch:
+                    patiently(lambda: hub.download(self._run, manifest, scratch))
+                    verify(scratch, manifest)
+                    self._shelf.commit(scratch, manifest, self._keep)
+            except OSError as error:
+                raise RdzvError(f"Cannot store the checkpoint in {self._shelf.folder}: {error}") from error
+        try:
+            snapshot = Snapshot.read(self._shelf.folder / manifest.name)
+        except OSError as error:
+            raise Damaged(str(error)) from error
+        say(f"Resuming from step {manifest.position.step}, with the checkpoint {self._place(found)}.")
+        if changed := self._identity.changed_code(manifest.identity):
+            say(f"Warning: the code has changed since that checkpoint: {', '.join(changed)}.")
+        return snapshot
+
+    @property
+    def is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
+
+    def save(self, snapshot: Snapshot, position: Position) -> None:
+        """Returns once the state is copied to host memory."""
+        self.finish_writing()  # one copy at a time bounds the memory
+        self._writer = threading.Thread(target=self._write, args=[snapshot.copied_to_host(), position])
+        self._writer.start()
+
+    def finish_writing(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def wait_until_delivered(self, seconds: float) -> bool:
+        self.finish_writing()
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._undelivered, seconds)
+
+    def close(self) -> None:
+        self.finish_writing()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _place(self, found: Found) -> str:
+        return "on the coordinator" if found.on_hub else f"in {self._shelf.folder}"
+
+    def _write(self, snapshot: Snapshot, position: Position) -> None:
+        self._before_write()
+        try:
+            with self._shelf.scratch() as scratch:
+                snapshot.write(scratch)
+                files = {
+                    name: File(size=(scratch / name).stat().st_size, sha256=sha256_of(scratch / name))
+                    for name in (MODEL_FILE, STATE_FILE)
+                }
+                self._shelf.commit(
+                    scratch, Manifest(position=position, identity=self._identity, files=files), self._keep
+                )
+        except OSError as error:
+            self.write_error = f"Could not save step {position.step} in {self._shelf.folder}: {error}"
+            say(f"{self.write_error}. The earlier checkpoints are kept. Is the disk full?")
+        else:
+            self.write_error = None
+            self._announce()
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._news += 1
+            self._undelivered = self._hub is not None
+            self._changed.notify_all()
+
+    def _keep_delivering(self, hub: Hub) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._undelivered or self._closed)
+                if self._closed:
+                    return
+                news = self._news
+            if self._deliver(hub):
+                with self._changed:
+                    self._undelivered = self._news != news
+                    self._changed.notify_all()
+            else:
+                time.sleep(RETRY_SECONDS)
+
+    def _deliver(self, hub: Hub) -> bool:
+        """Every node offers its newest and best. The hub takes each from one of them, so none is special."""
+        self.trouble = None
+        try:
+            manifests = self._shelf.manifests()
+            for manifest in manifests[:1] + [best for best in [best_of(manifests)] if best]:
+                with suppress(FileNotFoundError):  # pruned meanwhile, so a newer one has been announced
+                    folder = self._shelf.folder / manifest.name
+                    if not hub.upload(self._run, manifest, folder, self._keep, lambda: self.hurry):
+                        return False
+        except Unreachable as error:
+            self.trouble = str(error)
+            return False
+        except (RdzvError, OSError) as error:
+            say(f"Warning: the newest checkpoint is only in {self._shelf.folder}, not on the coordinator. {error}")
+        return True

@@ -1,0 +1,116 @@
+"""A run's checkpoints in one folder. Several processes may share it: every change is one rename."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rdzv.checkpoint.manifest import MANIFEST, Damaged, Manifest
+from rdzv.files import flush_to_disk, rename, scratch_in, sha256_of
+
+NAME_PATTERN = r"step-\d{8,}(?:-evaluated)?"
+ABANDONED_AFTER_SECONDS = 3600
+
+
+class Shelf:
+    def __init__(self, folder: Path, report: Callable[[str], None]) -> None:
+        self.folder = folder
+        self._report = report
+
+    def newest_whole(self) -> Manifest | None:
+        """Checks hashes. A damaged checkpoint is reported and set aside, and the one before it is tried."""
+        for path in self._paths():
+            try:
+                manifest = _read_manifest(path)
+                verify(path, manifest)
+            except Damaged as damage:
+                self._set_aside(path, damage)
+            else:
+                return manifest
+        return None
+
+    def manifests(self) -> list[Manifest]:
+        """Newest first, without checking the files."""
+        found = []
+        for path in self._paths():
+            with suppress(Damaged):
+                found.append(_read_manifest(path))
+        return found
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        path = scratch_in(self.folder)
+        path.mkdir(parents=True)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def commit(self, scratch: Path, manifest: Manifest, keep: int) -> None:
+        """Make the files in `scratch` a checkpoint. Only then do older ones go."""
+        (scratch / MANIFEST).write_text(manifest.to_text(), encoding="utf-8")
+        for path in [*scratch.iterdir(), scratch]:
+            flush_to_disk(path)
+        target = self.folder / manifest.name
+        try:
+            if not target.exists():
+                rename(scratch, target)
+        except OSError:
+            if not target.exists():  # else another node in this folder was quicker
+                raise
+        flush_to_disk(self.folder)
+        self._prune(keep)
+
+    def _paths(self) -> list[Path]:
+        paths = [path for path in self.folder.glob("step-*") if re.fullmatch(NAME_PATTERN, path.name)]
+        return sorted(paths, key=lambda path: (int(path.name.split("-")[1]), path.name), reverse=True)
+
+    def _set_aside(self, path: Path, damage: Damaged) -> None:
+        if path.exists():  # else it was pruned while we read it
+            aside = path.with_name(f"damaged-{path.name}-{time.time_ns()}")
+            self._report(f"Checkpoint {path} is damaged: {damage}. Falling back to the one before it.")
+            with suppress(OSError):
+                rename(path, aside)
+
+    def _prune(self, keep: int) -> None:
+        manifests = self.manifests()
+        best = best_of(manifests)
+        for manifest in manifests[keep:]:
+            if manifest is not best:
+                doomed = scratch_in(self.folder)
+                with suppress(OSError):
+                    (self.folder / manifest.name).rename(doomed)
+                    shutil.rmtree(doomed)
+        for leftover in self.folder.glob(".partial-*"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                    shutil.rmtree(leftover)
+
+
+def best_of(manifests: list[Manifest]) -> Manifest | None:
+    """The one with the lowest validation loss."""
+    records = [each for each in manifests if each.position.is_best]
+    return min(records, key=lambda each: each.position.best_loss or 0, default=None)
+
+
+def verify(folder: Path, manifest: Manifest) -> None:
+    for name, expected in manifest.files.items():
+        try:
+            if (size := (folder / name).stat().st_size) != expected.size:
+                raise Damaged(f"{name} has {size} bytes of {expected.size}")
+            if sha256_of(folder / name) != expected.sha256:
+                raise Damaged(f"{name} was altered")
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read ({error.strerror})") from error
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.from_text((folder / MANIFEST).read_bytes())
+    except OSError as error:
+        raise Damaged(f"its manifest cannot be read ({error.strerror})") from error
+    if manifest.name != folder.name:
+        raise Damaged(f"its manifest is that of {manifest.name}")
+    return manifest

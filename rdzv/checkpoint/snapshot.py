@@ -1,0 +1,181 @@
+"""Training state as plain tensors plus JSON, for checkpoints and heals alike. Nothing is pickled."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import nn
+
+from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE
+from rdzv.errors import RdzvError
+from rdzv.identity import digest
+
+MODEL = "model"
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tensors: dict[str, torch.Tensor]  # by path, such as `model/head.weight`
+    tree: Any  # JSON, with the paths in place of the tensors
+
+    def copied_to_host(self) -> "Snapshot":
+        layout = torch.contiguous_format
+        copies = {path: tensor.to("cpu", copy=True, memory_format=layout) for path, tensor in self.tensors.items()}
+        return Snapshot(copies, self.tree)
+
+    def fingerprint(self) -> str:
+        """Equal for equal bits, on any device: it adds the bits up as integers, in which order cannot matter."""
+        return digest([self.tree, [_sum_of_bits(self.tensors[path]) for path in sorted(self.tensors)]])
+
+    def has_nan(self) -> bool:
+        return any(tensor.isnan().any() for tensor in self.tensors.values())
+
+    def write(self, folder: Path) -> None:
+        prefix = f"{MODEL}/"
+        weights = {path.removeprefix(prefix): t for path, t in self.tensors.items() if path.startswith(prefix)}
+        rest = {path: tensor for path, tensor in self.tensors.items() if not path.startswith(prefix)}
+        try:
+            save_file(weights, folder / MODEL_FILE, {"format": "pt"})
+            save_file(rest, folder / STATE_FILE, {"tree": json.dumps(self.tree)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+    @staticmethod
+    def read(folder: Path) -> "Snapshot":
+        tensors: dict[str, torch.Tensor] = {}
+        for name, prefix in ((MODEL_FILE, f"{MODEL}/"), (STATE_FILE, "")):
+            with safe_open(folder / name, "pt") as file:
+                tensors |= {prefix + key: file.get_tensor(key) for key in file.offset_keys()}
+                metadata = file.metadata()
+        return Snapshot(tensors, json.loads(metadata["tree"]))
+
+
+class State:
+    """The objects that make up a replica, by name. The one called `model` is the model."""
+
+    def __init__(self, parts: Mapping[str, Stateful]) -> None:
+        model = parts.get(MODEL)
+        if not isinstance(model, nn.Module):
+            raise RdzvError('A Replica\'s state needs the model, as in {"model": model, "optimizer": optimizer}.')
+        self.model = model
+        self._parts = dict(parts)
+        modules = {"" if name == MODEL else f"{name}.": part for name, part in parts.items()}
+        # The model comes last, so that a parameter that is also in another part goes by the model's name.
+        self._names = {
+            parameter: prefix + name
+            for prefix, part in sorted(modules.items(), key=lambda item: item[0], reverse=True)
+            if isinstance(part, nn.Module)
+            for name, parameter in part.named_parameters()
+        }
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._names if parameter.requires_grad]
+
+    def capture(self) -> Snapshot:
+        """The live tensors themselves, not copies."""
+        tensors: dict[str, torch.Tensor] = {}
+        tree = {}
+        for name, part in self._parts.items():
+            content = part.state_dict()
+            if isinstance(part, torch.optim.Optimizer):
+                content = _by_name(content, self._names_in(part))
+            tree[name] = _encode(content, name, tensors)
+        return Snapshot(tensors, tree)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot.tree.keys() != self._parts.keys():
+            raise RdzvError(f"The saved state holds {sorted(snapshot.tree)}, but this run has {sorted(self._parts)}.")
+        for name, part in self._parts.items():
+            content = _decode(snapshot.tree[name], snapshot.tensors, copy=not isinstance(part, nn.Module))
+            if isinstance(part, torch.optim.Optimizer):
+                content = _by_number(content, self._names_in(part))
+            elif isinstance(part, nn.Module):
+                # A module's own state_dict carries its version; without that, loading takes ours for an old one.
+                own = part.state_dict()
+                own.clear()
+                own.update(content)
+                content = own
+            part.load_state_dict(content)
+
+    def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
+        try:
+            return [self._names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+        except KeyError:
+            raise RdzvError(
+                "The optimizer has a parameter that is in no module of the Replica's state. Add its module."
+            ) from None
+
+
+def _by_name(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    """torch numbers an optimizer's parameters. Names also hold when the model is laid out another way."""
+    return {
+        "state": {names[number]: state for number, state in sorted(content["state"].items())},
+        "param_groups": [{**group, "params": [names[n] for n in group["params"]]} for group in content["param_groups"]],
+    }
+
+
+def _by_number(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+    if [name for group in content["param_groups"] for name in group["params"]] != names:
+        raise RdzvError(
+            "The optimizer's parameters, or their groups, differ from those in the checkpoint. "
+            "Undo that change, or start a new run under another name."
+        )
+    numbers = {name: number for number, name in enumerate(names)}
+    return {
+        "state": {numbers[name]: state for name, state in content["state"].items()},
+        "param_groups": [
+            {**group, "params": [numbers[n] for n in group["params"]]} for group in content["param_groups"]
+        ],
+    }
+
+
+def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensors[path] = value.detach()
+        return {"tensor": path}
+    if isinstance(value, Mapping):
+        items = [[_encode(key, path, {}), _encode(item, f"{path}/{key}", tensors)] for key, item in value.items()]
+        return {"counter" if isinstance(value, Counter) else "dict": items}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{path}/{index}", tensors) for index, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise RdzvError(
+        f"{path} is a {type(value).__name__}, which cannot be saved without pickle. "
+        "Keep tensors, numbers, strings, lists and dicts in a state_dict."
+    )
+
+
+def _decode(value: Any, tensors: Mapping[str, torch.Tensor], copy: bool) -> Any:
+    """An optimizer keeps the tensors that it is given, so it gets copies, not views of a file or a message."""
+    match value:
+        case {"tensor": path}:
+            return tensors[path].clone() if copy else tensors[path]
+        case {"dict": items} | {"counter": items}:
+            decoded = {_decode(key, tensors, copy): _decode(item, tensors, copy) for key, item in items}
+            return Counter(decoded) if "counter" in value else decoded
+        case {"tuple": items}:
+            return tuple(_decode(item, tensors, copy) for item in items)
+        case list():
+            return [_decode(item, tensors, copy) for item in value]
+    return value
+
+
+def _sum_of_bits(tensor: torch.Tensor) -> int:
+    integers = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+    return int(tensor.contiguous().view(-1).view(integers).sum(dtype=torch.int32))  # wraps around

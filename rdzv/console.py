@@ -1,0 +1,51 @@
+"""Messages for the person at the terminal."""
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+listeners: list[Callable[[str], None]] = []
+muted = False  # a node's workers share a terminal, so only the first one speaks
+
+
+def plain(text: str) -> str:
+    """Make control characters visible: names from other machines must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    """Print a message, and add it to the log of the open run."""
+    message = plain(message)
+    # A closed terminal must not end a run. stderr escapes whatever a cp1252 console cannot show.
+    if not muted:
+        with suppress(OSError, ValueError):
+            sys.stderr.write(message + "\n")
+            sys.stderr.flush()
+    for listener in tuple(listeners):
+        listener(message)
+
+
+class Waiting:
+    """Says what a wait is for: once it has lasted a moment, when the reason changes, and as a reminder."""
+
+    def __init__(self, quiet_seconds: float = 1.0, remind_seconds: float = 120.0) -> None:
+        self._quiet_seconds = quiet_seconds
+        self._remind_seconds = remind_seconds
+        self._reason = ""
+        self._due = 0.0
+
+    def because(self, reason: str) -> None:
+        now = time.monotonic()
+        if reason != self._reason:
+            self._reason, self._due = reason, now + self._quiet_seconds
+        if now >= self._due:
+            say(reason)
+            self._due = now + self._remind_seconds
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

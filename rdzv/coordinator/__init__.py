@@ -1,0 +1,1 @@
+"""`rdzv serve`: etcd, the hub and TensorBoard. Nothing here imports torch."""

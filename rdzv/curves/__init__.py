@@ -1,0 +1,1 @@
+"""Metrics and log lines, from every worker to one curve for each run."""

@@ -1,0 +1,111 @@
+"""A worker's reports on their way out. They wait on disk, so neither a sleeping Mac nor a crash loses them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rdzv import console
+from rdzv.curves.records import Batch, Point
+from rdzv.errors import RdzvError, Unreachable
+from rdzv.files import replacing
+
+INTERVAL_SECONDS = 1.0
+
+
+class Journal:
+    def __init__(self, outbox: Path, deliver: Callable[[Batch], None], worker: str, recipe: str) -> None:
+        self._outbox = outbox
+        self._deliver = deliver
+        self._blank = Batch(worker=worker, recipe=recipe)
+        self._points: list[Point] = []
+        self._lines: list[str] = []
+        self._queue: deque[tuple[Path, str]] = deque(_leftovers(outbox))  # as JSON, which is small
+        self._lock = threading.Lock()
+        self._sealing = threading.Lock()
+        self._wake = threading.Event()
+        self._closed = False
+        self._warned = False
+        self.trouble: str | None = None
+        console.listeners.append(self.add_line)
+        self._thread = threading.Thread(target=self._keep_delivering, name="rdzv-journal", daemon=True)
+        self._thread.start()
+
+    def add(self, tag: str, step: int, value: float | str) -> None:
+        self.adopt([(tag, step, value, time.time())])
+
+    def adopt(self, points: list[Point]) -> None:
+        with self._lock:
+            self._points += points
+
+    def add_line(self, line: str) -> None:
+        with self._lock:
+            self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+
+    def undelivered(self) -> list[Point]:
+        """For a worker that heals from this one, in case this one dies before it can deliver them."""
+        with self._sealing, self._lock:
+            batches = [Batch.model_validate_json(text) for _, text in tuple(self._queue)]
+            return [point for batch in batches if not batch.is_leftover for point in batch.points] + self._points
+
+    def seal(self) -> None:
+        """Queue what has been added so far, and put it on disk."""
+        with self._sealing:
+            with self._lock:
+                points, lines, self._points, self._lines = self._points, self._lines, [], []
+            if points or lines:
+                text = self._blank.model_copy(update={"points": points, "lines": lines}).model_dump_json()
+                path = self._outbox / f"{time.time_ns()}-{id(self)}.json"
+                with suppress(OSError), replacing(path) as scratch:  # with a full disk, memory has to do
+                    scratch.write_text(text, encoding="utf-8")
+                self._queue.append((path, text))
+
+    def wait_until_delivered(self, seconds: float) -> bool:
+        self.seal()
+        self._wake.set()
+        deadline = time.monotonic() + seconds
+        while self._queue and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return not self._queue
+
+    def close(self) -> None:
+        console.listeners.remove(self.add_line)
+        self.wait_until_delivered(0 if self.trouble else 2)
+        self._closed = True
+        self._wake.set()
+        with suppress(OSError):
+            self._outbox.rmdir()
+
+    def _keep_delivering(self) -> None:
+        while not self._closed:
+            self._wake.clear()
+            self.seal()
+            while self._queue and self._send(self._queue[0][1]):
+                with suppress(OSError):
+                    self._queue[0][0].unlink()
+                self._queue.popleft()
+            self._wake.wait(INTERVAL_SECONDS)
+
+    def _send(self, text: str) -> bool:
+        try:
+            self._deliver(Batch.model_validate_json(text))
+        except Unreachable as error:
+            self.trouble = str(error)
+            return False
+        except (RdzvError, OSError, ValueError) as error:
+            if not self._warned:
+                self._warned = True
+                console.say(f"Warning: some metrics could not be recorded. {error}")
+        self.trouble = None
+        return True
+
+
+def _leftovers(outbox: Path) -> list[tuple[Path, str]]:
+    found = []
+    for path in sorted(outbox.glob("*.json")):
+        with suppress(OSError, ValueError):
+            batch = Batch.model_validate_json(path.read_bytes())
+            found.append((path, batch.model_copy(update={"is_leftover": True}).model_dump_json()))
+    return found

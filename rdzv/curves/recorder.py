@@ -1,0 +1,22 @@
+"""Where reports end: in a run's folder, on the coordinator or, without one, on the node."""
+
+import re
+
+from rdzv.console import plain
+from rdzv.curves.events import EventFile
+from rdzv.curves.records import Batch
+from rdzv.layout import RunFolder
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._events = EventFile(folder.tensorboard)
+
+    def add(self, batch: Batch) -> None:
+        self._events.add(batch)
+        if batch.lines:
+            self._folder.logs.mkdir(parents=True, exist_ok=True)
+            name = re.sub(r"[^\w-]", "-", batch.worker)[:80]
+            with (self._folder.logs / f"worker-{name}.log").open("a", encoding="utf-8", errors="replace") as file:
+                file.writelines(f"{plain(line)}\n" for line in batch.lines)

@@ -1,0 +1,16 @@
+"""What a worker reports."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+Point = tuple[str, Annotated[int, Field(ge=0, lt=2**63)], float | str, float]  # tag, step, value, wall time
+
+
+class Batch(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+    worker: str
+    # Stands for what a resume may change, such as the run's length. After such a change, steps come out anew.
+    recipe: Annotated[str, Field(pattern=r"^[0-9a-f]{1,64}$")]
+    is_leftover: bool = False  # from an earlier process, so its recipe may be out of date
+    points: list[Point] = []
+    lines: list[str] = []

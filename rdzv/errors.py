@@ -1,0 +1,13 @@
+"""The errors that cross module borders."""
+
+
+class RdzvError(Exception):
+    """A mistake that the user can mend. Its text names the cause and the fix, and it shows no traceback."""
+
+
+class Unreachable(RdzvError):
+    """etcd or the hub gave no answer. Worth another try."""
+
+
+class GenerationBroken(RuntimeError):
+    """The members of this generation can no longer work together, and must regroup."""

@@ -1,0 +1,54 @@
+"""Writing files so that a crash, a power cut or a virus scanner cannot leave half of one."""
+
+import hashlib
+import os
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def flush_to_disk(path: Path) -> None:
+    if path.is_dir() and sys.platform == "win32":
+        return  # Windows cannot open a directory
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Replace `target` in one step. On Windows, scanners hold new files for a moment, so try for a while."""
+    for delay in (0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ():
+        try:
+            source.replace(target)
+        except PermissionError:
+            time.sleep(delay)
+        else:
+            return
+    source.replace(target)
+
+
+def scratch_in(folder: Path) -> Path:
+    return folder / f".partial-{secrets.token_hex(4)}"
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Give a scratch path, which becomes `target` if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_in(target.parent)
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        rename(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""The small interface behind which a transport stands, and what is built on it."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+_LENGTH_BYTES = 4
+
+
+class Group(ABC):
+    """Operations take host tensors, run in the order started, and are complete once `wait` returns.
+
+    `wait` raises `GenerationBroken` when a peer is lost. The group and the tensors given to it are then
+    spoilt: the transport may still be writing to them.
+    """
+
+    def __init__(self, rank: int, nodes: list[str]) -> None:
+        self.rank = rank
+        self.size = len(nodes)
+        self.node_count = len(set(nodes))
+        self.is_first_on_node = nodes.index(nodes[rank]) == rank
+        self._slot_bytes = 256
+
+    @abstractmethod
+    def start_sum(self, tensor: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> None: ...
+
+    @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Never blocks."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's JSON value, in one round trip: each fills its own row of a table that is summed."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value, separators=(",", ":")).encode()
+        row = len(text).to_bytes(_LENGTH_BYTES) + text
+        while True:
+            table = torch.zeros(self.size, self._slot_bytes, dtype=torch.uint8)
+            fitting = bytearray(row[: self._slot_bytes])
+            table[self.rank, : len(fitting)] = torch.frombuffer(fitting, dtype=torch.uint8)
+            self.start_sum(table)
+            self.wait()
+            rows = [line.tobytes() for line in table.numpy()]
+            ends = [_LENGTH_BYTES + int.from_bytes(line[:_LENGTH_BYTES]) for line in rows]
+            if max(ends) <= self._slot_bytes:
+                return [json.loads(line[_LENGTH_BYTES:end]) for line, end in zip(rows, ends, strict=True)]
+            self._slot_bytes = 2 * max(ends)
+
+
+class Alone(Group):
+    def __init__(self) -> None:
+        super().__init__(0, ["this"])
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        """One term is its own sum."""
+
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """There is nobody to tell."""
+
+    def wait(self) -> None:
+        """Nothing is ever pending."""
+
+    def close(self) -> None:
+        """Nothing is held."""

@@ -1,0 +1,103 @@
+"""A worker's side of the hub."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import urllib3
+from pydantic import BaseModel
+
+from rdzv.access import Access
+from rdzv.addresses import HUB_PORT_OFFSET, Endpoint
+from rdzv.checkpoint.manifest import Damaged, Manifest
+from rdzv.console import Waiting, say
+from rdzv.curves.records import Batch
+from rdzv.errors import RdzvError, Unreachable
+from rdzv.hub.messages import CHUNK_BYTES, Answer, Newest, Offer
+
+CONNECT_SECONDS = 3
+REPLY_SECONDS = 120  # the hub may be hashing gigabytes
+
+Result = TypeVar("Result")
+
+
+class Hub:
+    def __init__(self, access: Access, etcd: Endpoint) -> None:
+        self._access = access
+        self._endpoint = Endpoint(etcd.host, etcd.port + HUB_PORT_OFFSET)
+        self._sender = secrets.token_hex(6)
+
+    def record(self, run: str, batch: Batch) -> None:
+        self._post(run, "records", batch, seconds=15)
+
+    def newest(self, run: str) -> Manifest | None:
+        reply = Newest.model_validate_json(self._request("GET", run, "newest").data)
+        for damage in reply.damage:
+            say(f"On the coordinator: {damage}")
+        return Manifest.from_text(reply.manifest) if reply.manifest else None
+
+    def download(self, run: str, manifest: Manifest, folder: Path) -> None:
+        """Goes on from whatever an earlier call left in `folder`."""
+        for name, expected in manifest.files.items():
+            with (folder / name).open("ab") as file:
+                while file.tell() < expected.size:
+                    span = {"Range": f"bytes={file.tell()}-{file.tell() + CHUNK_BYTES - 1}"}
+                    path = f"checkpoints/{manifest.name}/{name}"
+                    response = self._request("GET", run, path, headers=span, seconds=15, allow=(404, 416))
+                    if response.status != 206:
+                        raise Damaged(f"the coordinator no longer has all of {name}")
+                    file.write(response.data)
+
+    def upload(self, run: str, manifest: Manifest, folder: Path, keep: int, hurry: Callable[[], bool]) -> bool:
+        """Send what the hub still lacks. False if another node is at it, so that we should ask again."""
+        offer = Offer(manifest=manifest.to_text(), sender=self._sender, keep=keep)
+        while (answer := Answer.model_validate_json(self._post(run, "offers", offer))).state == "send":
+            for name, offset in answer.received.items():
+                with (folder / name).open("rb") as file:
+                    while offset < manifest.files[name].size:
+                        file.seek(offset)
+                        if not (chunk := file.read(CHUNK_BYTES)):
+                            raise RdzvError(f"{folder / name} is shorter than its manifest says.")
+                        started = time.monotonic()
+                        path = f"incoming/{self._sender}/{name}?offset={offset}"
+                        if self._request("PUT", run, path, body=chunk, seconds=60, allow=(409,)).status == 409:
+                            return False
+                        offset += len(chunk)
+                        if not hurry():
+                            time.sleep(time.monotonic() - started)  # leave the link to gradients half the time
+        return answer.state == "done"
+
+    def _post(self, run: str, path: str, message: BaseModel, seconds: float = REPLY_SECONDS) -> bytes:
+        headers = {"Content-Type": "application/json"}
+        body = message.model_dump_json().encode()
+        return self._request("POST", run, path, seconds=seconds, body=body, headers=headers).data
+
+    def _request(
+        self,
+        method: str,
+        run: str,
+        path: str,
+        seconds: float = REPLY_SECONDS,
+        allow: tuple[int, ...] = (),
+        **options: Any,
+    ) -> urllib3.BaseHTTPResponse:
+        timeout: Any = urllib3.Timeout(connect=max(CONNECT_SECONDS, seconds if method == "PUT" else 0), read=seconds)
+        path = f"/v1/runs/{quote(run, safe='')}/{path}"
+        response = self._access.request("the hub", self._endpoint, method, path, timeout=timeout, **options)
+        if response.status >= 300 and response.status not in allow:
+            reason = response.data[:2000].decode(errors="replace")
+            raise RdzvError(f"The hub at {self._endpoint} refused: {reason}")
+        return response
+
+
+def patiently(call: Callable[[], Result]) -> Result:
+    waiting = Waiting(quiet_seconds=0)
+    while True:
+        try:
+            return call()
+        except Unreachable as error:
+            waiting.because(f"{error} Still trying.")
+            time.sleep(0.5)

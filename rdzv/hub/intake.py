@@ -1,0 +1,80 @@
+"""Receiving a run's checkpoints: from one node at a time, resumably, and into one line of history."""
+
+import shutil
+import threading
+import time
+from pathlib import Path
+
+from rdzv.checkpoint.manifest import Damaged, FileName, Manifest
+from rdzv.checkpoint.shelf import Shelf, best_of, verify
+from rdzv.errors import RdzvError
+from rdzv.hub.messages import Answer, Offer
+from rdzv.identity import compare, digest, listing
+
+CLAIM_SECONDS = 10  # after so long without a chunk, another node may take over
+
+
+class Intake:
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._lock = threading.Lock()
+        self._claim: tuple[str, Manifest] | None = None
+        self._last_heard = 0.0
+
+    def consider(self, offer: Offer) -> Answer:
+        """Say what is still missing of a checkpoint, and commit it once nothing is."""
+        manifest = Manifest.from_text(offer.manifest)
+        with self._lock:
+            if not self._wants(manifest):
+                return Answer(state="done")
+            if self._claim and self._claim[0] != offer.sender and time.monotonic() - self._last_heard < CLAIM_SECONDS:
+                return Answer(state="busy")
+            self._claim, self._last_heard = (offer.sender, manifest), time.monotonic()
+            folder = self._folder_for(manifest)
+            for other in set(self._shelf.folder.glob(".incoming-*")) - {folder}:
+                shutil.rmtree(other)
+            folder.mkdir(parents=True, exist_ok=True)
+            received = {name: _size(folder / name) for name in manifest.files}
+            if any(received[name] < file.size for name, file in manifest.files.items()):
+                return Answer(state="send", received=received)
+            try:
+                verify(folder, manifest)
+                self._shelf.commit(folder, manifest, offer.keep)
+            finally:
+                self._claim = None
+                shutil.rmtree(folder, ignore_errors=True)
+            return Answer(state="done")
+
+    def append(self, sender: str, name: FileName, offset: int, chunk: bytes) -> bool:
+        """False if the sender is out of turn or out of step, and must offer again."""
+        with self._lock:
+            if self._claim is None or self._claim[0] != sender:
+                return False
+            manifest = self._claim[1]
+            path = self._folder_for(manifest) / name
+            if offset != _size(path):
+                return False
+            if offset + len(chunk) > manifest.files[name].size:
+                raise Damaged(f"{name} is longer than its manifest says")
+            with path.open("ab") as file:
+                file.write(chunk)
+            self._last_heard = time.monotonic()
+            return True
+
+    def _wants(self, manifest: Manifest) -> bool:
+        have = self._shelf.manifests()
+        if not have:
+            return True
+        if differences := compare(manifest.identity.fixed, have[0].identity.fixed):
+            raise RdzvError(f"it has a run of this name with other settings:{listing(differences)}")
+        if any(each.name == manifest.name for each in have):
+            return False
+        return manifest.position.order > have[0].position.order or best_of([*have, manifest]) is manifest
+
+    def _folder_for(self, manifest: Manifest) -> Path:
+        # Named for the content, so that any node with the same bytes can finish what another began.
+        return self._shelf.folder / f".incoming-{digest(sorted(file.sha256 for file in manifest.files.values()))}"
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

@@ -1,0 +1,27 @@
+"""What torchrun's command line says about the run. The agent hands it to its workers in one variable."""
+
+import os
+
+from pydantic import BaseModel
+
+from rdzv.access import Access
+from rdzv.failures import LAUNCH_VARIABLE
+
+DEFAULT_ID = "none"  # torchrun's value when --rdzv_id is left out
+
+
+class Launch(BaseModel, frozen=True):
+    access: Access
+    rdzv_id: str
+    node: str
+    min_nodes: int
+    max_nodes: int
+    lease_seconds: int
+
+    def export(self) -> None:
+        os.environ[LAUNCH_VARIABLE] = self.model_dump_json()
+
+    @staticmethod
+    def inherited() -> "Launch | None":
+        text = os.environ.get(LAUNCH_VARIABLE)
+        return Launch.model_validate_json(text) if text else None

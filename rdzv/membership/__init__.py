@@ -1,0 +1,1 @@
+"""Who is in: one protocol on etcd, for nodes and for workers. docs/architecture.md describes it."""

@@ -1,0 +1,98 @@
+"""A live local copy of one rendezvous id's keys in etcd, so that reading never waits for the network."""
+
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from typing import TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel, ValidationError
+
+from rdzv.errors import RdzvError
+from rdzv.etcd import Entry, Etcd, Watch
+from rdzv.membership.records import Generation, Member, Role, View
+
+PROTOCOL = "v1"
+RETRY_SECONDS = 0.2
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class Board:
+    """The keys, for each role: `ROLE/members/ID`, `ROLE/generation` and `ROLE/space/GENERATION/KEY`."""
+
+    def __init__(self, etcd: Etcd, rdzv_id: str) -> None:
+        self.etcd = etcd
+        self.prefix = f"/rdzv/{PROTOCOL}/{quote(rdzv_id, safe='')}/"
+        self._entries = etcd.read(self.prefix)[0]  # replaced on each change, so readers need no lock
+        self._views: dict[Role, tuple[dict[str, Entry], View]] = {}
+        self._changed = threading.Event()
+        self._closed = threading.Event()
+        self._watch: Watch | None = None
+        threading.Thread(target=self._follow, name="rdzv-board", daemon=True).start()
+
+    def entry(self, key: str) -> Entry | None:
+        return self._entries.get(self.prefix + key)
+
+    def view(self, role: Role) -> View:
+        entries = self._entries
+        source, view = self._views.get(role, (None, None))
+        if view is None or source is not entries:
+            folder = f"{self.prefix}{role}/members/"
+            arrivals = sorted((entry.created, entry.value) for key, entry in entries.items() if key.startswith(folder))
+            members = [_parse(Member, value) for _, value in arrivals]
+            last = entries.get(f"{self.prefix}{role}/generation", Entry(b"", 0, 0))
+            view = View({m.id: m for m in members if m}, _parse(Generation, last.value), last.modified)
+            self._views[role] = entries, view
+        return view
+
+    def wait_for_change(self, seconds: float) -> None:
+        self._changed.wait(seconds)
+        self._changed.clear()
+
+    def publish(self, role: Role, member: Member, lease: int) -> None:
+        self.etcd.put(f"{self.prefix}{role}/members/{member.id}", member.model_dump_json().encode(), lease)
+
+    def remove(self, role: Role, member_id: str) -> None:
+        self.etcd.delete(f"{self.prefix}{role}/members/{member_id}")
+
+    def replace(self, role: Role, view: View, generation: Generation) -> bool:
+        """Write the generation, unless another member has written one since `view`."""
+        return self.etcd.swap(f"{self.prefix}{role}/generation", generation.model_dump_json().encode(), view.revision)
+
+    def mark_broken(self, role: Role, view: View) -> None:
+        if view.generation and view.generation.state == "open":
+            self.replace(role, view, view.generation.model_copy(update={"state": "broken"}))
+
+    def reconnect(self) -> None:
+        """Read everything anew. A watch whose other end has vanished would stay silent for ever."""
+        if watch := self._watch:
+            watch.cancel()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.reconnect()
+
+    def _follow(self) -> None:
+        while not self._closed.is_set():
+            with suppress(RdzvError):  # the heartbeat reports trouble with etcd
+                entries, revision = self.etcd.read(self.prefix)
+                self._show(entries)
+                self._watch = self.etcd.watch(self.prefix, revision)
+                if self._closed.is_set():
+                    self._watch.cancel()
+                for changes in self._watch:
+                    self._show({key: entry for key, entry in (self._entries | dict(changes)).items() if entry})
+            self._closed.wait(RETRY_SECONDS)
+
+    def _show(self, entries: dict[str, Entry]) -> None:
+        self._entries = entries
+        self._changed.set()
+
+
+@lru_cache(maxsize=512)
+def _parse(kind: type[Record], value: bytes) -> Record | None:
+    try:
+        return kind.model_validate_json(value)
+    except ValidationError:
+        return None

@@ -1,0 +1,140 @@
+"""Every membership decision, as a pure function of what etcd shows."""
+
+from dataclasses import dataclass
+
+from rdzv.console import count
+from rdzv.membership.records import Generation, Member, View
+
+
+@dataclass(frozen=True)
+class Join:
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Form:
+    members: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: str
+    is_spare: bool = False
+
+
+@dataclass(frozen=True)
+class TurnedAway:
+    by: Member
+    differences: list[str]
+
+
+Decision = Join | Form | Wait | TurnedAway
+
+
+@dataclass(frozen=True)
+class Seating:
+    senior: Member  # whose settings and --nnodes hold
+    seated: list[Member]
+    left_out: dict[str, Wait | TurnedAway]
+
+    @property
+    def nodes(self) -> int:
+        return len({member.node for member in self.seated})
+
+
+def by_seniority(view: View) -> list[Member]:
+    """Those of the last generation first, as they hold the run's state; then the rest as they arrived."""
+    sitting = view.generation.members if view.generation else ()
+    return [view.members[id_] for id_ in dict.fromkeys([*sitting, *view.members]) if id_ in view.members]
+
+
+def seat(view: View) -> Seating:
+    """Who would be in a generation that was formed now. The view must have a member."""
+    members = by_seniority(view)
+    senior = members[0]
+    left_out: dict[str, Wait | TurnedAway] = {}
+    for member in members:
+        differences = member.identity.differences(senior.identity)
+        if member.script != senior.script:
+            differences.insert(0, f"the script: {member.script} here, {senior.script} there")
+        if differences:
+            left_out[member.id] = TurnedAway(senior, differences)
+    members = [member for member in members if member.id not in left_out]
+
+    while quarrel := _worst_quarrel(members):
+        member, others = quarrel
+        members.remove(member)
+        left_out[member.id] = Wait(
+            f"This node and {', '.join(sorted({other.name for other in others}))} cannot work together, so the "
+            "run goes on without this one until they can. If it lasts, let Python through each PC's firewall."
+        )
+
+    nodes = list(dict.fromkeys(member.node for member in members))[: senior.max_nodes]
+    for member in members:
+        if member.node not in nodes:
+            full = f"The run has its {count(senior.max_nodes, 'node')} (--nnodes). Waiting as a spare."
+            left_out[member.id] = Wait(full, is_spare=True)
+    return Seating(senior, [member for member in members if member.node in nodes], left_out)
+
+
+def _worst_quarrel(members: list[Member]) -> tuple[Member, list[Member]] | None:
+    """Who must go first: one seen dead or hung, else the one in most quarrels, else the most junior."""
+    if not any(member.blames for member in members):
+        return None
+    ranked = []
+    for juniority, member in enumerate(members):
+        others = [other for other in members if member.id in other.blames or other.id in member.blames]
+        witnesses = sum(other.blames.get(member.id) in ("gone", "hung") for other in others)
+        if others:
+            ranked.append((witnesses, len(others), juniority, member, others))
+    return max(ranked)[3:] if ranked else None
+
+
+def decide(view: View, me: str, *, last_call_over: bool) -> Decision:
+    """What a member that is between generations should do."""
+    if me not in view.members:
+        return Wait("Registering with etcd.")
+    last = view.generation
+    sitting = [id_ for id_ in last.members if id_ in view.members] if last else []
+    if last and last.state == "open" and me in sitting:
+        return Join(last)
+
+    seating = seat(view)
+    if me in seating.left_out:
+        return seating.left_out[me]
+    if last and last.state != "broken" and sitting and me not in sitting:
+        doing = "let this node in" if last.state == "open" else "finish the last job"
+        return Wait(f"Waiting for {seating.senior.name} to {doing}.")
+    if too_few := shortage(view):
+        return too_few
+    if me not in sitting and not last_call_over:
+        return Wait("Giving other nodes a moment to arrive.")
+    return Form(tuple(member.id for member in sorted(seating.seated, key=lambda member: member.node_rank)))
+
+
+def shortage(view: View) -> Wait | None:
+    """Why no generation can form, if there are too few nodes."""
+    if not view.members:
+        return Wait("Registering with etcd.")
+    seating = seat(view)
+    if seating.nodes >= seating.senior.min_nodes:
+        return None
+    names = ", ".join({member.node: member.name for member in seating.seated}.values())
+    return Wait(f"Waiting for more nodes: {seating.nodes} of {seating.senior.min_nodes} here ({names}).")
+
+
+def is_replaced(view: View, generation: Generation) -> bool:
+    """An etcd that shows no generation has lost its data, which is no reason to stop."""
+    shown = view.generation
+    return shown is not None and (shown.id != generation.id or shown.state == "broken")
+
+
+def lapsed(view: View, generation: Generation) -> list[str]:
+    return [id_ for id_ in generation.members if id_ not in view.members]
+
+
+def has_newcomer(view: View, generation: Generation) -> bool:
+    """Whether to regroup and let someone in. Not if that would shed a member that is only cut off from etcd."""
+    if view.members.keys() <= set(generation.members) or lapsed(view, generation):
+        return False
+    return not shortage(view) and any(member.id not in generation.members for member in seat(view).seated)

@@ -1,0 +1,47 @@
+"""What members write to etcd."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rdzv.identity import Identity
+
+Role = Literal["nodes", "workers"]
+Fault = Literal["gone", "hung", "unreachable"]
+
+
+class Member(BaseModel, frozen=True):
+    """A node or a worker. The record lives as long as its lease."""
+
+    id: str
+    node: str
+    name: str
+    address: str
+    port: int = 0  # where a worker answers its peers' probes
+    min_nodes: int = 1
+    max_nodes: int = 1
+    workers: int = 1  # how many a node starts
+    node_rank: int = 0
+    script: str = ""
+    identity: Identity = Identity()
+    blames: dict[str, Fault] = {}  # the members that this one cannot work with
+
+
+class Generation(BaseModel, frozen=True):
+    """One agreed list of members. Only a compare-and-swap replaces it, and it outlives every lease."""
+
+    id: str  # random, because a counter would repeat after etcd loses its data
+    parent: str | None
+    members: tuple[str, ...]
+    state: Literal["open", "broken", "finished"] = "open"
+    outcome: str = ""  # which run finished
+
+
+@dataclass(frozen=True)
+class View:
+    """What etcd shows of one role."""
+
+    members: dict[str, Member]  # in order of arrival
+    generation: Generation | None
+    revision: int = 0  # at which the generation was written

@@ -1,0 +1,184 @@
+"""One member's part in the protocol: hold a lease, and move from generation to generation."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rdzv.console import Waiting
+from rdzv.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.etcd import Etcd
+from rdzv.identity import listing
+from rdzv.membership import decisions
+from rdzv.membership.board import Board
+from rdzv.membership.records import Fault, Generation, Member, Role, View
+
+BEATS_PER_LEASE = 8
+POLL_SECONDS = 0.05
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def connect(etcd: Etcd, rdzv_id: str, on_wait: Callable[[decisions.Wait], None]) -> Board:
+    """Wait for etcd, as nodes may start before the coordinator."""
+    waiting = Waiting(quiet_seconds=0)
+    while True:
+        try:
+            return Board(etcd, rdzv_id)
+        except Unreachable as error:
+            on_wait(decisions.Wait(str(error)))
+            waiting.because(f"{error} Still trying.")
+            time.sleep(0.5)
+
+
+class Session:
+    def __init__(self, board: Board, role: Role, member: Member, lease_seconds: int) -> None:
+        self.board = board
+        self.role: Role = role
+        self.member = member
+        self.generation: Generation | None = None  # the one that this member is in, or was in last
+        self.lease = 0
+        self._lease_seconds = lease_seconds
+        self._published: Member | None = None
+        self._publishing = threading.Lock()
+        self._trouble: RdzvError | None = None
+        self._steady_since = time.monotonic()
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_beating, name="rdzv-heartbeat", daemon=True).start()
+
+    @property
+    def view(self) -> View:
+        return self.board.view(self.role)
+
+    @property
+    def steady_seconds(self) -> float:
+        """How long etcd has answered without a break. Just after one, a missing member means little."""
+        return 0.0 if self._trouble else time.monotonic() - self._steady_since
+
+    @property
+    def is_in_shown_generation(self) -> bool:
+        return self._is_mine(self.view)
+
+    def blame(self, blames: dict[str, Fault]) -> None:
+        self.member = self.member.model_copy(update={"blames": blames})
+
+    def next_generation(
+        self, last_call_over: Callable[[], bool], give_up: Callable[[], bool], on_wait: Callable[[decisions.Wait], None]
+    ) -> Generation | None:
+        """Leave the present generation and wait for a seat in another. None once `give_up` is true."""
+        waiting = Waiting()
+        refused_since: float | None = None
+        while not give_up():
+            try:
+                decision = self._advance(last_call_over())
+            except Unreachable as error:
+                decision = decisions.Wait(f"{error} Still trying.")
+            if isinstance(decision, decisions.Join):
+                self.generation = decision.generation
+                return self.generation
+            if isinstance(decision, decisions.Wait):
+                on_wait(decision)
+                waiting.because(decision.reason)
+            if isinstance(decision, decisions.TurnedAway):
+                refused_since = refused_since or time.monotonic()
+                # The other run may have been killed a moment ago; then its leases are about to lapse.
+                if time.monotonic() - refused_since > self._lease_seconds + 1:
+                    raise RdzvError(
+                        f"This node was turned away, as it differs from the live run on {decision.by.name}:"
+                        f"{listing(decision.differences)}"
+                        "Make them the same, or start a run of your own with another --rdzv_id."
+                    )
+            else:
+                refused_since = None
+            self.board.wait_for_change(POLL_SECONDS)
+        return None
+
+    def check_forming(self, generation: Generation) -> None:
+        """Raise unless every member can still turn up."""
+        view = self.view
+        if view.generation is None or decisions.is_replaced(view, generation):
+            raise GenerationBroken("another member moved on")
+        if decisions.lapsed(view, generation):
+            raise GenerationBroken("a member left")
+
+    def finish(self, outcome: str = "") -> None:
+        """Record that the work is done, for peers, spares and late arrivals."""
+        view = self.view
+        for _ in range(20):  # the others may be regrouping, and win a few swaps
+            last = view.generation or Generation(id=new_id(), parent=None, members=())
+            if (last.state, last.outcome) == ("finished", outcome):
+                return
+            # Members that are still at work must see their own generation end, not a stranger's begin.
+            id_ = last.id if self._is_mine(view) else new_id()
+            update = {"state": "finished", "outcome": outcome, "id": id_}
+            try:
+                if self.board.replace(self.role, view, last.model_copy(update=update)):
+                    return
+            except Unreachable:
+                return
+            self.board.wait_for_change(POLL_SECONDS)
+            view = self.view
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            with suppress(RdzvError):
+                self.board.etcd.revoke(self.lease, timeout=1)
+                if self._is_mine(view := self.view):
+                    self.board.mark_broken(self.role, view)
+            self.board.close()
+
+    def _is_mine(self, view: View) -> bool:
+        return bool(self.generation and view.generation and view.generation.id == self.generation.id)
+
+    def _advance(self, last_call_over: bool) -> decisions.Decision | None:
+        if self._trouble:
+            raise self._trouble
+        self._publish()  # first, so that whoever forms the next generation knows whom we blame
+        view = self.view
+        if self._is_mine(view) and view.generation and view.generation.state == "open":
+            self.board.mark_broken(self.role, view)
+            return None
+        if view.members.get(self.member.id) != self.member:
+            return decisions.Wait("Registering with etcd.")
+        decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
+        if isinstance(decision, decisions.Form):
+            parent = view.generation.id if view.generation else None
+            self.board.replace(self.role, view, Generation(id=new_id(), parent=parent, members=decision.members))
+        return decision
+
+    def _publish(self) -> None:
+        with self._publishing:
+            member = self.member
+            if self.lease and member != self._published:
+                self.board.publish(self.role, member, self.lease)
+                self._published = member
+
+    def _keep_beating(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._beat()
+                self._trouble = None
+            except RdzvError as error:
+                self._trouble = Unreachable(str(error))
+                self._steady_since = time.monotonic()
+                self.board.reconnect()
+            self._closed.wait(self._lease_seconds / BEATS_PER_LEASE)
+
+    def _beat(self) -> None:
+        etcd = self.board.etcd
+        alive = self.lease and etcd.keep_alive(self.lease, timeout=max(1, self._lease_seconds / 2))
+        if self._closed.is_set():
+            return
+        if not alive:
+            lease = etcd.grant(self._lease_seconds)
+            with self._publishing:
+                self.lease, self._published = lease, None
+            self._steady_since = time.monotonic()
+        self._publish()
+        view = self.view
+        if self.generation and view.generation is None:
+            self.board.replace(self.role, view, self.generation)  # etcd lost its data; the run need not notice

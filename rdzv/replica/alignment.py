@@ -1,0 +1,94 @@
+"""Bringing a group's replicas to one state. The highest step wins, be it in a worker or in a checkpoint."""
+
+import time
+
+import torch
+
+from rdzv.checkpoint.archive import Archive, Found
+from rdzv.checkpoint.manifest import Damaged, Position
+from rdzv.checkpoint.snapshot import MODEL, Snapshot, State
+from rdzv.console import say
+from rdzv.curves.journal import Journal
+from rdzv.group.base import Group
+from rdzv.group.transfer import broadcast_tensors
+
+LOOK_AGAIN_AFTER_SECONDS = 10
+LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
+
+
+class Alignment:
+    def __init__(self, state: State, archive: Archive, journal: Journal) -> None:
+        self._state = state
+        self._archive = archive
+        self._journal = journal
+        self.position = Position()
+        self.saved = self.position.order
+        self.look_for_checkpoint()
+
+    def look_for_checkpoint(self) -> None:
+        self.checkpoint: Found | None = self._archive.find()
+        self._looked_at = time.monotonic()
+
+    def load_checkpoint(self) -> None:
+        """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
+        assert self.checkpoint is not None
+        try:
+            self._state.restore(self._archive.load(self.checkpoint))
+        except Damaged as damage:
+            say(f"Cannot use checkpoint {self.checkpoint.manifest.name}: {damage}. Looking for another.")
+            self.look_for_checkpoint()
+        else:
+            self.position = self.checkpoint.manifest.position
+            self.saved = self.position.order
+
+    def align(self, group: Group) -> None:
+        if self.position.step == 0 and time.monotonic() - self._looked_at > LOOK_AGAIN_AFTER_SECONDS:
+            self.look_for_checkpoint()  # a spare may have waited for hours
+        while True:
+            found = self.checkpoint
+            mine = {
+                "order": self.position.order,
+                "bits": self._state.capture().fingerprint() if group.size > 1 else "",
+                "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
+            }
+            everyone = group.gather(mine)
+            source = max(range(group.size), key=lambda rank: everyone[rank]["order"])
+            loader = max(range(group.size), key=lambda rank: everyone[rank]["checkpoint"])
+            if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
+                break
+            if group.rank == loader:
+                self.load_checkpoint()
+        states = [(each["order"], each["bits"]) for each in everyone]
+        if any(state != states[source] for state in states):
+            self._heal(group, source, is_needed_here=states[group.rank] != states[source])
+
+    def _heal(self, group: Group, source: int, is_needed_here: bool) -> None:
+        own = self._state.capture()
+        if group.rank == source:
+            extra = [own.tree, self.position.model_dump(), self._journal.undelivered()]
+            broadcast_tensors(group, source, own.tensors, extra)
+            return
+        tensors, (tree, position, points) = broadcast_tensors(group, source, None)
+        if not is_needed_here:
+            return
+        theirs, ahead = Snapshot(tensors, tree), Position.model_validate(position)
+        if ahead.step > self.position.step:
+            say(f"Caught up with the others at step {ahead.step}.")
+            self._journal.adopt([tuple(point) for point in points])
+        elif ahead.step > 0 and (gap := _gap(own, theirs)) > LARGE_GAP:
+            say(
+                f"Warning: at step {ahead.step} this worker's weights were {gap:.1%} away from the others', and "
+                "have been replaced. That is more than rounding: check its card, and code that changes weights."
+            )
+        self._state.restore(theirs)
+        self.position = ahead
+
+
+def _gap(own: Snapshot, theirs: Snapshot) -> float:
+    difference = size = 0.0
+    for path, tensor in theirs.tensors.items():
+        mine = own.tensors.get(path)
+        if path.startswith(f"{MODEL}/") and tensor.is_floating_point() and mine is not None:
+            difference += float(torch.dist(mine.cpu().float(), tensor.float()).nan_to_num(torch.inf)) ** 2
+            size += float(tensor.float().norm()) ** 2
+    return float((difference / size) ** 0.5) if size else 0.0

@@ -1,0 +1,309 @@
+"""The Replica's life: open, hand out steps, regroup when one fails, and store the result."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from rdzv import console
+from rdzv.checkpoint.archive import Archive
+from rdzv.checkpoint.manifest import Position
+from rdzv.checkpoint.snapshot import State, Stateful
+from rdzv.console import Waiting, say
+from rdzv.curves.journal import Journal
+from rdzv.curves.recorder import Recorder
+from rdzv.errors import GenerationBroken, RdzvError
+from rdzv.failures import explain_errors
+from rdzv.group.base import Group
+from rdzv.identity import digest
+from rdzv.launch import Launch
+from rdzv.layout import RunFolder
+from rdzv.replica.alignment import Alignment
+from rdzv.replica.cluster import Cluster, Worker, worker_name
+from rdzv.replica.elastic import ElasticCluster
+from rdzv.replica.fingerprints import identify, name_of_run
+from rdzv.replica.fixed import FixedCluster
+from rdzv.replica.reduction import News, Outcome, Reduction
+from rdzv.replica.settings import Settings
+from rdzv.replica.signals import LeaveRequest
+from rdzv.replica.step import Share, Step, Tally
+from rdzv.replica.watchdog import Watchdog
+from rdzv.sync.scaling import LossScale
+
+ALIGN_EVERY_STEPS = 200  # unlike cards round differently, so their replicas drift apart
+LEAVER_UPLOAD_SECONDS = 20  # torchrun kills a worker 30 s after a signal
+
+
+class Replica:
+    """Keeps `state` in step with the other workers', checkpoints it, and resumes it. See docs/own-loop.md.
+
+    with Replica({"model": model, "optimizer": optimizer}, Settings(steps=1000)) as replica:
+        for step in replica.steps():
+            for piece in step.share(8):
+                step.backward(loss_of(step.number, piece))
+            if step.commit():
+                optimizer.step()
+    """
+
+    def __init__(self, state: Mapping[str, Stateful], settings: Settings) -> None:
+        explain_errors()
+        self._state = State(state)
+        self._state.capture()  # what cannot be saved is better found now than after an hour
+        self._settings = settings
+        self._scale = LossScale(settings.loss_scaling)
+        self._leave = LeaveRequest()
+        self._group: Group | None = None
+        self._step: Step | None = None  # the one that the loop is working on
+        self._outcome: Outcome | None = None
+        self._failure: GenerationBroken | None = None
+        self._others_go_on = False
+        self._finished = False
+        self._saved_at = time.monotonic()
+
+    @property
+    def run(self) -> str:
+        """The run's name."""
+        return self._folder.name
+
+    @property
+    def steps_done(self) -> int:
+        return self._position.step
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The metrics of the evaluation after the latest step, if there was one."""
+        return dict(self._position.validation or {})
+
+    @property
+    def nodes(self) -> int:
+        return self._group.node_count if self._group else 0
+
+    def log(self, tag: str, value: float | str) -> None:
+        """Add a number or a text to the run's TensorBoard, at the latest committed step."""
+        self._journal.add(tag, self._position.step, value if isinstance(value, str) else float(value))
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opened:
+            console.muted = os.environ.get("LOCAL_RANK", "0") != "0"
+            opened.callback(setattr, console, "muted", False)
+            self._open(opened)
+            self._opened = opened.pop_all()
+        return self
+
+    def steps(self) -> Iterator[Step]:
+        """The steps that remain. One that a fault interrupted comes again; those that others did are skipped."""
+        if not self._cluster.must_meet():
+            self._load_final_checkpoint()
+        was_complete = self._is_final(self._position)
+        while not self._is_final(self._position):
+            if self._group:
+                yield self._begin_step(self._group)
+                self._end_step(self._group)
+            elif self._leave:
+                raise SystemExit(128 + (self._leave.signal or 0))
+            elif self._cluster.has_ended():
+                self._alignment.look_for_checkpoint()
+                self._load_final_checkpoint()
+                break
+            else:
+                self._regroup()
+        self._finish(was_complete)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._opened:
+            self._watchdog.begin(None)
+            if self._finished:
+                return
+            self._cluster.close()  # first, so that the others need not wait while we save
+            if self._step and not self._outcome:
+                self._reduction.roll_back()
+            update_was_cut_short = error is not None and self._step is not None and self._outcome is not None
+            if not (self._others_go_on or update_was_cut_short):
+                self._save()
+                self._deliver(deadline=time.monotonic() + LEAVER_UPLOAD_SECONDS)
+            if self._others_go_on:
+                say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
+            elif (saved := self._alignment.saved[0]) and not self._archive.write_error:
+                say(f"Run {self.run} is saved at step {saved}. The same command resumes it.")
+
+    @property
+    def _position(self) -> Position:
+        return self._alignment.position
+
+    def _open(self, opened: ExitStack) -> None:
+        settings = self._settings
+        cluster = self._cluster = _find_cluster()
+        folder = self._folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
+        _check_writable(folder.root)
+        identity = identify(settings, folder.name, self._state.model)
+
+        deliver = partial(cluster.hub.record, folder.name) if cluster.hub else Recorder(folder).add
+        self._journal = Journal(folder.outbox, deliver, worker_name(), recipe=digest(identity.adjustable))
+        opened.callback(self._journal.close)
+        self._archive = Archive(folder, cluster.hub, identity, settings.checkpoint_keep, self._journal.seal)
+        opened.callback(self._archive.close)
+        self._alignment = Alignment(self._state, self._archive, self._journal)
+
+        self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
+        opened.callback(self._watchdog.close)
+        outcome = digest([folder.name, identity.fixed, settings.steps])
+        cluster.enter(Worker(identity, outcome, lambda: self._watchdog.is_overdue, self._leave.__bool__, self._save))
+        opened.callback(cluster.close)
+        self._leave.listen()
+        opened.callback(self._leave.close)
+
+    def _is_final(self, position: Position) -> bool:
+        return position.step >= self._settings.steps and not self._evaluation_is_due(position)
+
+    def _evaluation_is_due(self, position: Position) -> bool:
+        every, step = self._settings.evaluate_every, position.step
+        if every is None or step == 0 or position.validation is not None:
+            return False
+        return step % every == 0 or step >= self._settings.steps
+
+    def _load_final_checkpoint(self) -> None:
+        while (found := self._alignment.checkpoint) and self._is_final(found.manifest.position):
+            if self._position.order == found.manifest.position.order:
+                return
+            self._alignment.load_checkpoint()
+
+    def _regroup(self) -> None:
+        if group := self._cluster.next_group():
+            self._group = group
+            self._reduction = Reduction(self._state, group, self._scale)
+            self._align(group)
+
+    def _align(self, group: Group) -> None:
+        try:
+            self._alignment.align(group)
+        except GenerationBroken as error:
+            self._abandon(error)
+
+    def _abandon(self, error: GenerationBroken) -> None:
+        say(f"Regrouping after step {self.steps_done}: {error}.")
+        self._cluster.abandon()
+        self._leave_group()
+
+    def _leave_group(self) -> None:
+        if self._group:
+            self._group.close()
+            self._group = None
+
+    def _begin_step(self, group: Group) -> Step:
+        is_evaluation = self._evaluation_is_due(self._position)
+        number = self._position.step + (0 if is_evaluation else 1)
+        share = Share(group.rank, group.size)
+        self._step = Step(number, is_evaluation, share, self._scale.value, self._watchdog.made_progress, self._commit)
+        self._outcome = self._failure = None
+        self._reduction.begin()
+        self._watchdog.begin("evaluating" if is_evaluation else "training")
+        return self._step
+
+    def _commit(self, tally: Tally) -> dict[str, float] | None:
+        step = self._step
+        if step is None or self._outcome or self._failure:
+            raise RdzvError("Call step.commit() once for each step.")
+        self._watchdog.begin(None)
+        try:
+            self._outcome = self._reduction.run(step.number, step.is_evaluation, tally, self._news())
+        except GenerationBroken as error:
+            self._failure = error
+            return None
+        if (metrics := self._outcome.metrics) is None:
+            return None
+        self._alignment.position = self._position.after(metrics if step.is_evaluation else None)
+        for name, value in metrics.items():
+            self.log(f"{'val' if step.is_evaluation else 'train'}/{name}", value)
+        if not step.is_evaluation:
+            self.log("cluster/nodes", self.nodes)
+        self._watchdog.begin("reporting" if step.is_evaluation else "updating")
+        return metrics
+
+    def _news(self) -> News:
+        news = News.LEAVING if self._leave else News.NONE
+        if self._cluster.wants_regroup():
+            news |= News.REGROUP
+        is_due = time.monotonic() - self._saved_at >= self._settings.checkpoint_every_seconds
+        if is_due and not self._archive.is_writing and self._group and self._group.rank == 0:
+            news |= News.SAVE
+        return news
+
+    def _end_step(self, group: Group) -> None:
+        self._watchdog.made_progress()
+        self._watchdog.begin(None)
+        if self._failure:
+            self._step = None
+            self._abandon(self._failure)
+            return
+        if (outcome := self._outcome) is None:
+            raise RdzvError("The loop must call step.commit() for each step, even with no micro-batch to work on.")
+        self._step = None
+        position = self._position
+
+        evaluation_is_next = self._evaluation_is_due(position)  # then a save waits for its result
+        if not evaluation_is_next and (position.is_best or outcome.anyone(News.SAVE)) and group.is_first_on_node:
+            self._save()
+        if self._is_final(position) or outcome.anyone(News.REGROUP | News.LEAVING):
+            # Whoever goes on first must not look like a fault to a peer that is still receiving this step.
+            with suppress(GenerationBroken):
+                group.gather(None)
+                stayers = [news for news in outcome.news if News.LEAVING not in news]
+                self._others_go_on = News.LEAVING in outcome.news[group.rank] and bool(stayers)
+            self._leave_group()
+        elif evaluation_is_next or (position.validation is None and position.step % ALIGN_EVERY_STEPS == 0):
+            self._align(group)
+
+    def _save(self) -> None:
+        position = self._position
+        if position.order > self._alignment.saved and not (snapshot := self._state.capture()).has_nan():
+            self._archive.save(snapshot, position)
+            self._alignment.saved, self._saved_at = position.order, time.monotonic()
+
+    def _finish(self, was_complete: bool) -> None:
+        self._leave_group()
+        is_final = self._is_final(self._position)
+        if is_final:
+            self._save()
+        if not self._deliver(deadline=None):
+            raise SystemExit(128 + (self._leave.signal or 0))
+        if is_final and self._archive.write_error and not self._cluster.has_ended():
+            raise RdzvError(f"{self._archive.write_error}. Make room; the same command then resumes the run.")
+        self._cluster.finish()
+        self._finished = True
+        if was_complete:
+            say(f"Run {self.run} has already finished, at step {self.steps_done}. More steps would extend it.")
+        elif is_final:
+            say(f"Run {self.run} has finished, at step {self.steps_done}.")
+        else:
+            say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
+
+    def _deliver(self, deadline: float | None) -> bool:
+        """Wait until the coordinator has everything. Without a deadline, only Ctrl-C ends the wait early."""
+        self._archive.hurry = True
+        waiting = Waiting(quiet_seconds=2)
+        while not (self._journal.wait_until_delivered(0.2) and self._archive.wait_until_delivered(0.2)):
+            trouble = self._journal.trouble or self._archive.trouble
+            if self._leave if deadline is None else (trouble or time.monotonic() > deadline):
+                say(f"The coordinator does not have everything yet. The next start sends it from {self._folder.path}.")
+                return False
+            waiting.because(f"{trouble} Still trying." if trouble else "Sending the checkpoint to the coordinator.")
+        return True
+
+
+def _find_cluster() -> Cluster:
+    if launch := Launch.inherited():
+        return ElasticCluster(launch)
+    return FixedCluster() if "WORLD_SIZE" in os.environ else Cluster()
+
+
+def _check_writable(folder: Path) -> None:
+    try:
+        (folder / "runs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RdzvError(f"Cannot keep checkpoints in {folder}: {error.strerror}. Choose another folder.") from error

@@ -1,0 +1,32 @@
+"""Ctrl-C as a request to leave after the present step."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class LeaveRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __bool__(self) -> bool:
+        return self.signal is not None
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+                number = getattr(signal, name, None)
+                # Under nohup, a closed terminal is meant to change nothing.
+                if number and not (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):
+                    self._previous[number] = signal.signal(number, self._receive)
+
+    def close(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT == self.signal:
+            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        self.signal = number

@@ -1,0 +1,90 @@
+"""One step, as the training loop sees it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from rdzv.errors import RdzvError
+
+Metrics = Mapping[str, torch.Tensor | float]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of the work. Equal shares give equal answers, so a loader can fetch ahead."""
+
+    _rank: int = 0
+    _size: int = 1
+
+    def __call__(self, pieces: int) -> range:
+        """Which of a step's `pieces` micro-batches are this worker's. It may be none."""
+        # Rounded up, so that rank 0, whose buffers everyone takes, always has one.
+        return range(-(-pieces * self._rank // self._size), -(-pieces * (self._rank + 1) // self._size))
+
+
+class Tally:
+    """Weighted sums that stay on the device until the step's end, so that no micro-batch waits for it."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self._terms: dict[str, list[tuple[torch.Tensor | float, float]]] = defaultdict(list)
+
+    def add(self, metrics: Metrics, weight: float) -> None:
+        self.weight += weight
+        for name, value in metrics.items():
+            if isinstance(value, torch.Tensor) and value.numel() != 1:
+                raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
+            self._terms[name].append((value.detach() if isinstance(value, torch.Tensor) else value, weight))
+
+    def sums(self) -> dict[str, tuple[float, float]]:
+        """For each metric, its weighted sum and the weight behind it."""
+        return {
+            name: (sum(float(value) * weight for value, weight in terms), sum(weight for _, weight in terms))
+            for name, terms in self._terms.items()
+        }
+
+
+class Step:
+    """A transaction: nothing that the loop computes counts until `commit` returns True."""
+
+    def __init__(
+        self,
+        number: int,
+        is_evaluation: bool,
+        share: Share,
+        loss_scale: float,
+        on_progress: Callable[[], None],
+        on_commit: Callable[[Tally], dict[str, float] | None],
+    ) -> None:
+        self.number = number
+        """Counts from 1. An evaluation has the number of the step that it follows."""
+        self.is_evaluation = is_evaluation
+        self.share = share
+        self.metrics: dict[str, float] = {}
+        """After a successful commit: the means over the whole batch, `loss` among them."""
+        self._loss_scale = loss_scale
+        self._on_progress = on_progress
+        self._on_commit = on_commit
+        self._tally = Tally()
+
+    def backward(self, loss: torch.Tensor, weight: float = 1, metrics: Metrics | None = None) -> None:
+        """Add a micro-batch's gradient. `loss` and `metrics` are means over its `weight` samples or tokens."""
+        self.measure({**(metrics or {}), "loss": loss}, weight)
+        if weight:
+            (loss * (weight * self._loss_scale)).backward()
+            self._on_progress()
+
+    def measure(self, metrics: Metrics, weight: float = 1) -> None:
+        """Add a micro-batch's metrics, as in an evaluation."""
+        if weight:  # the mean over no samples is NaN
+            self._tally.add(metrics, float(weight))
+        if self.is_evaluation:
+            self._on_progress()
+
+    def commit(self) -> bool:
+        """Combine all workers' results. True: the mean gradients are in place. False: the step will come again."""
+        metrics = self._on_commit(self._tally)
+        self.metrics = metrics or {}
+        return metrics is not None

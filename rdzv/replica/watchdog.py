@@ -1,0 +1,77 @@
+"""Notices when the user's code takes far longer than it ever has."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Literal
+
+from rdzv import console
+from rdzv.failures import Failure
+
+TICK_SECONDS = 0.25
+SLACK = 10  # times the longest seen
+SHORTEST_DEADLINE_SECONDS = 10.0
+FIRST_DEADLINE_SECONDS = 600.0  # a first time may compile, start loaders or fill caches
+DEADLINES_BEFORE_EXIT = 6
+
+Work = Literal["training", "updating", "evaluating", "reporting"]
+
+
+class Watchdog:
+    """Time is counted in ticks, so that a machine's sleep is not taken for a hang."""
+
+    def __init__(self, was_dropped: Callable[[], bool], run_has_ended: Callable[[], bool]) -> None:
+        self._was_dropped = was_dropped
+        self._run_has_ended = run_has_ended
+        self._thread_id = threading.get_ident()
+        self._work: Work | None = None
+        self._seconds = 0.0
+        self._told = False
+        self._first: dict[Work, float] = {}
+        self._longest: dict[Work, float] = {}
+        self._closed = threading.Event()
+        threading.Thread(target=self._keep_watching, name="rdzv-watchdog", daemon=True).start()
+
+    def begin(self, work: Work | None) -> None:
+        """None: the user's code is not running."""
+        self._work, self._seconds, self._told = work, 0.0, False
+
+    def made_progress(self) -> None:
+        """One piece of the present work is done, which teaches how long such pieces take."""
+        if work := self._work:
+            if work in self._first:
+                self._longest[work] = max(self._longest.get(work, 0), self._seconds)
+            self._first.setdefault(work, self._seconds)
+            self.begin(work)
+
+    @property
+    def is_overdue(self) -> bool:
+        return self._seconds > self._deadline()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _deadline(self) -> float:
+        work = self._work
+        if work not in self._first:
+            return FIRST_DEADLINE_SECONDS
+        return max(SHORTEST_DEADLINE_SECONDS, SLACK * self._longest.get(work, self._first[work]))
+
+    def _keep_watching(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            self._seconds += TICK_SECONDS if self._work else 0
+            if not self.is_overdue:
+                continue
+            if not self._told:
+                self._told, console.muted = True, False
+                console.say(self._describe())
+            hopeless = self._was_dropped() and self._seconds > DEADLINES_BEFORE_EXIT * self._deadline()
+            if hopeless or self._run_has_ended():
+                Failure(f"{self._describe()}\nThe others went on without it.", restart_may_help=True).report()
+                os._exit(1)  # the training thread is stuck, so nothing gentler can work
+
+    def _describe(self) -> str:
+        stack = "".join(traceback.format_stack(sys._current_frames().get(self._thread_id), limit=6)).rstrip()
+        return f"This worker has been {self._work} for {self._seconds:.0f} s, far longer than usual. It is at:\n{stack}"

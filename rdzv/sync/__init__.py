@@ -1,0 +1,1 @@
+"""How the replicas combine what each has computed in a step."""

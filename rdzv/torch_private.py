@@ -1,0 +1,109 @@
+"""Every private name of torch that we use. tests/test_torch_private.py checks them all.
+
+torch imports this module while its rendezvous package is half loaded, so torch is imported late here.
+"""
+
+import inspect
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+
+def replace_backend(name: str, create: Callable[[Any], Any]) -> None:
+    """The public `register` refuses a name that is taken."""
+    from torch.distributed.elastic.rendezvous.api import rendezvous_handler_registry
+
+    rendezvous_handler_registry._registry[name] = create
+
+
+def gloo_group(store: "dist.Store", rank: int, size: int, address: str, timeout: timedelta) -> Any:
+    """A Gloo group bound to an IP. The public way resolves the host name, which often gives loopback."""
+    import torch.distributed as dist
+
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def stop_workers_with_sigterm() -> None:
+    """On Windows torch sends CTRL_C_EVENT, which also kills the agent."""
+    from torch.distributed.elastic.multiprocessing import api
+
+    api._get_default_signal = lambda: signal.SIGTERM
+
+
+def skip_name_lookups() -> None:
+    """The agent looks up its own name for each event that it logs, which stalls where DNS does not know it."""
+    from torch.distributed.elastic.agent.server import api
+
+    api._get_fq_hostname = socket.gethostname
+
+
+class Agent:
+    """torchrun's agent, to which a handler has no public way."""
+
+    def __init__(self, agent: Any, node_rank: int) -> None:
+        self._agent = agent
+        self.spec = agent.get_worker_group().spec
+        self.node_rank = node_rank
+
+    @staticmethod
+    def calling() -> "Agent | None":
+        """The agent that called the handler, if it was one."""
+        from torch.distributed.elastic.agent.server import SimpleElasticAgent
+
+        agent = next((found for found in _in_callers("self") if isinstance(found, SimpleElasticAgent)), None)
+        node_rank = next((args.node_rank for args in _in_callers("args") if hasattr(args, "node_rank")), 0)
+        return Agent(agent, node_rank) if agent else None
+
+    @property
+    def restarts_left(self) -> int:
+        return int(self._agent._remaining_restarts)
+
+    def forbid_restarts(self) -> None:
+        self._agent._remaining_restarts = 0
+
+    def number_workers(self, first_rank: int, world_size: int) -> None:
+        """torch agrees on ranks through the store, and dies if a node is lost meanwhile. We know them already."""
+        from torch.distributed.elastic.agent.server import Worker
+
+        ranks = range(first_rank, first_rank + self.spec.local_world_size)
+        self._agent._assign_worker_ranks = lambda *_: [
+            Worker(local, global_rank=rank, role_rank=rank, world_size=world_size, role_world_size=world_size)
+            for local, rank in enumerate(ranks)
+        ]
+
+    def subscribe(
+        self, started: Callable[[int], None], failed: Callable[[list[Any]], None], succeeded: Callable[[], None]
+    ) -> None:
+        """Hear of each worker's pid, of `ProcessFailure`s, and of success in place of the exit barrier."""
+        start_workers, monitor_workers = self._agent._start_workers, self._agent._monitor_workers
+
+        def start(group: Any) -> Any:
+            pids = start_workers(group)
+            for pid in pids.values():
+                started(pid)
+            return pids
+
+        def monitor(group: Any) -> Any:
+            result = monitor_workers(group)
+            if result.failures:
+                failed(list(result.failures.values()))
+            return result
+
+        self._agent._start_workers, self._agent._monitor_workers = start, monitor
+        self._agent._exit_barrier = succeeded
+
+
+def _in_callers(name: str) -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if name in frame.f_code.co_varnames:
+            yield frame.f_locals.get(name)

@@ -1,0 +1,1 @@
+"""Our side of torchrun: the handler behind `--rdzv_backend=etcd`."""

@@ -1,0 +1,219 @@
+"""The rendezvous handler.
+
+For an ordinary script it keeps torchrun's promise: agree on ranks, and restart the workers when a node comes or
+goes. Workers that open a `Replica` regroup by themselves, and then it only starts them.
+"""
+
+import atexit
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import PurePath
+
+from torch.distributed import Store
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousParameters,
+    RendezvousStoreInfo,
+)
+
+from rdzv import addresses
+from rdzv.console import Waiting, count, say
+from rdzv.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.etcd import Etcd
+from rdzv.launch import Launch
+from rdzv.membership import decisions
+from rdzv.membership.records import Generation, Member
+from rdzv.membership.session import Session, connect, new_id
+from rdzv.membership.space import Space
+from rdzv.store import SpaceStore
+from rdzv.torch_private import Agent
+from rdzv.torchrun.options import Options
+from rdzv.torchrun.supervision import Supervisor, tidy_torchrun
+
+# Losing a node restarts an ordinary script everywhere, so nodes get more benefit of the doubt than workers.
+NODE_LEASE_FACTOR = 2
+ADAPTER_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
+
+class Handler(RendezvousHandler):
+    def __init__(self, parameters: RendezvousParameters) -> None:
+        tidy_torchrun()
+        self._backend = parameters.backend
+        self._options = Options.of(parameters)
+        self._launch = Launch(
+            access=self._options.access(parameters.endpoint),
+            rdzv_id=parameters.run_id,
+            node=new_id(),
+            min_nodes=parameters.min_nodes,
+            max_nodes=parameters.max_nodes,
+            lease_seconds=self._options.lease_seconds,
+        )
+        self._launch.export()
+        if parameters.local_addr:
+            os.environ["RDZV_ADDRESS"] = parameters.local_addr
+        self._lease_seconds = NODE_LEASE_FACTOR * self._options.lease_seconds
+        self._adapter_variables = [name for name in ADAPTER_VARIABLES if name not in os.environ]
+        self._agent: Agent | None = None
+        self._session: Session | None = None
+        self._has_replicas = False
+        self._was_spare = False
+        self._deadline = 0.0
+        self._waiting = Waiting()
+
+    def get_backend(self) -> str:
+        return self._backend
+
+    def get_run_id(self) -> str:
+        return self._launch.rdzv_id
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        self._deadline = time.monotonic() + self._options.timeout
+        self._was_spare = False
+        session = self._session = self._session or self._enter()
+        while generation := session.next_generation(self._last_call_over, self._starts_alone, self._on_wait):
+            with suppress(GenerationBroken):
+                return self._meet(session, generation)
+        if not self._has_replicas:
+            say("The job has finished, and did not need this node.")
+            raise SystemExit(0)
+        address = session.member.address
+        return self._result(Store(), 0, [session.member.workers], address, address, addresses.free_port(address))
+
+    def num_nodes_waiting(self) -> int:
+        """Anything above zero makes the agent restart its workers, without spending a restart."""
+        session = self._session
+        if session is None or session.generation is None or self._notice_replicas():
+            return 0
+        view, generation = session.view, session.generation
+        if view.generation and view.generation.id == generation.id and view.generation.state == "finished":
+            return 0
+        if decisions.is_replaced(view, generation):
+            reason = "The nodes are regrouping"
+        elif decisions.lapsed(view, generation) and session.steady_seconds > self._lease_seconds:
+            reason = "A node was lost"
+        elif decisions.has_newcomer(view, generation):
+            reason = "A node is joining"
+        else:
+            self._deadline = time.monotonic() + self._options.timeout
+            return 0
+        if shortage := decisions.shortage(view):
+            # A restart would have to wait too. Left alone, the workers may still show an error of their own.
+            self._on_wait(shortage)
+            self._waiting.because(shortage.reason)
+            return 0
+        say(f"{reason}. Restarting this node's workers.")
+        return 1
+
+    def is_closed(self) -> bool:
+        generation = self._session.view.generation if self._session else None
+        return generation is not None and generation.state == "finished"
+
+    def set_closed(self) -> None:
+        if self._session:
+            self._session.finish()
+
+    def shutdown(self) -> bool:
+        """Leave, and no more: the agent also calls this after a failure, which must not end the others' run."""
+        if self._session:
+            self._session.close()
+        return True
+
+    def _enter(self) -> Session:
+        launch, etcd = self._launch, Etcd(self._launch.access)
+        board = connect(etcd, launch.rdzv_id, self._on_wait)
+        agent = self._agent = Agent.calling()
+        member = Member(
+            id=launch.node,
+            node=launch.node,
+            name=socket.gethostname(),
+            address=addresses.own_address(etcd.endpoint.host),
+            min_nodes=launch.min_nodes,
+            max_nodes=launch.max_nodes,
+            workers=agent.spec.local_world_size if agent else 1,
+            node_rank=agent.node_rank if agent else 0,
+            script=_script_name(agent.spec.args) if agent else "",
+        )
+        for other in list(board.view("nodes").members.values())[:1]:
+            if (other.min_nodes, other.max_nodes) != (member.min_nodes, member.max_nodes):
+                say(f"{other.name} came first, so its --nnodes={other.min_nodes}:{other.max_nodes} holds.")
+        if agent:
+            Supervisor(agent, failed=self._withdraw_workers, succeeded=self._succeed)
+        atexit.register(self.shutdown)  # after a signal, torchrun does not call it
+        return Session(board, "nodes", member, self._lease_seconds)
+
+    def _meet(self, session: Session, generation: Generation) -> RendezvousInfo:
+        def check() -> None:
+            session.check_forming(generation)
+            if self._notice_replicas():
+                raise GenerationBroken("the workers have taken over")
+
+        peers = [member.address for member in session.view.members.values()]
+        address = addresses.address_among(session.member.address, peers)
+        offer = {"address": address, "port": addresses.free_port(address), "workers": session.member.workers}
+        space = Space(session, generation, check)
+        offers = [json.loads(value) for value in space.exchange(json.dumps(offer).encode())]
+        rank = generation.members.index(session.member.id)
+        workers = [offer["workers"] for offer in offers]
+        say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
+        return self._result(SpaceStore(space), rank, workers, address, offers[0]["address"], offers[0]["port"])
+
+    def _result(
+        self, store: Store, rank: int, workers: list[int], address: str, master: str, port: int
+    ) -> RendezvousInfo:
+        if self._agent:
+            self._agent.number_workers(first_rank=sum(workers[:rank]), world_size=sum(workers))
+        if adapter := addresses.adapter_with(address):
+            os.environ.update(dict.fromkeys(self._adapter_variables, adapter))
+        return RendezvousInfo(store, rank, len(workers), RendezvousStoreInfo(master, port))
+
+    def _last_call_over(self) -> bool:
+        assert self._session is not None
+        everyone = len(self._session.view.members) >= self._launch.max_nodes
+        return everyone or self._session.steady_seconds >= self._options.last_call_timeout
+
+    def _starts_alone(self) -> bool:
+        """Whether to stop waiting for a generation: replicas need none, and a spare has no use after the end."""
+        return self._notice_replicas() or (self._was_spare and self.is_closed())
+
+    def _notice_replicas(self) -> bool:
+        assert self._session is not None
+        if not self._has_replicas:
+            nodes, script = self._session.view.members, self._session.member.script
+            workers = self._session.board.view("workers").members.values()
+            self._has_replicas = any(w.node in nodes and nodes[w.node].script == script for w in workers)
+        return self._has_replicas
+
+    def _on_wait(self, wait: decisions.Wait) -> None:
+        if wait.is_spare:
+            self._was_spare = self._was_spare or not self.is_closed()
+            self._deadline = time.monotonic() + self._options.timeout
+        elif time.monotonic() > self._deadline:
+            raise RdzvError(f"Gave up after {self._options.timeout:g} s (--rdzv_conf timeout=SECONDS). {wait.reason}")
+
+    def _withdraw_workers(self) -> None:
+        """Tell the peers at once that our workers are dead. On Windows, Gloo does not."""
+        assert self._session is not None
+        self._notice_replicas()
+        board = self._session.board
+        view = board.view("workers")
+        ours = [member.id for member in view.members.values() if member.node == self._launch.node]
+        with suppress(Unreachable):
+            for id_ in ours:
+                board.remove("workers", id_)
+            if view.generation and set(ours) & set(view.generation.members):
+                board.mark_broken("workers", view)
+
+    def _succeed(self) -> None:
+        """No node waits for another at exit. The record keeps the rest from taking ours for a loss."""
+        if self._session and self._session.is_in_shown_generation:
+            self._session.finish()
+
+
+def _script_name(arguments: tuple[str, ...]) -> str:
+    """The same for `train/main.py`, `train\\main.py` and `-m train.main`."""
+    script = next((argument for argument in map(str, arguments) if not argument.startswith("-")), "")
+    return PurePath(script).name.removesuffix(".py").rpartition(".")[2]

@@ -1,0 +1,78 @@
+"""How a node's workers end: told in a line or two, in place of torchrun's tracebacks, and with no orphan."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+
+from rdzv import torch_private
+from rdzv.console import count, say
+from rdzv.failures import Failure, explain
+from rdzv.orphans import OrphanGuard
+
+_NOISY_LOGGERS = [
+    "torch.distributed.elastic.agent.server.api",
+    "torch.distributed.elastic.multiprocessing.api",
+    "torch.distributed.elastic.multiprocessing.errors.error_handler",
+]
+
+
+def tidy_torchrun() -> None:
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _explain_agent
+    if "TORCH_LOGS" not in os.environ and "LOGLEVEL" not in os.environ:
+        for name in _NOISY_LOGGERS:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+    torch_private.skip_name_lookups()
+    torch_private.stop_workers_with_sigterm()
+    if sys.platform == "win32":
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT"  # Windows has no others
+        os.environ.setdefault("USE_LIBUV", "0")  # its wheels are built without
+
+
+def _explain_agent(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, SignalException | KeyboardInterrupt):
+        say("Stopped.")
+    elif not isinstance(error, ChildFailedError):  # the supervisor has told of that one
+        explain(kind, error, trace)
+
+
+class Supervisor:
+    def __init__(self, agent: torch_private.Agent, failed: Callable[[], None], succeeded: Callable[[], None]):
+        self._agent = agent
+        self._failed = failed
+        self._shown: set[str] = set()
+        agent.subscribe(OrphanGuard().watch, self._report, succeeded)
+
+    def _report(self, ended: list[ProcessFailure]) -> None:
+        self._failed()
+        failures = [failure for one in ended if (failure := Failure.from_error_file(one.error_file_data))]
+        if failures and not failures[0].restart_may_help:
+            self._agent.forbid_restarts()
+            say(failures[0].text)
+            return
+
+        if not failures:
+            # The others were stopped by the agent, because of this one.
+            what = _how_it_ended(min(ended, key=lambda one: one.exitcode == -signal.SIGTERM))
+        elif failures[0].text in self._shown:
+            what = "A worker failed again in the same way"
+        else:
+            self._shown.add(failures[0].text)
+            say(failures[0].text)
+            what = "A worker failed with the error above"
+        if left := self._agent.restarts_left:
+            say(f"{what}. Restarting this node's workers ({count(left - 1, 'restart')} left).")
+        else:
+            say(f"{what}. This node stops, as it has no restart left (--max-restarts={self._agent.spec.max_restarts}).")
+
+
+def _how_it_ended(failure: ProcessFailure) -> str:
+    if failure.exitcode < 0:
+        return f"Worker {failure.local_rank} was killed by {failure.signal_name()}"
+    return f"Worker {failure.local_rank} exited with code {failure.exitcode}"

@@ -1,0 +1,73 @@
+"""The settings as types, checked once. conf/config.yaml says what each one means."""
+
+from typing import Annotated, Any, Literal
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+import rdzv
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
+Target = dict[str, Any]  # `_target_` and its arguments
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class TrainerConfig(Section):
+    steps: Count | None
+    epochs: Positive
+    global_batch: Count
+    micro_batch: Count
+    clip_norm: Positive | None
+    eval_every: Count | None
+    device: str
+    precision: Precision
+    loader_workers: Annotated[int, Field(ge=0)] | None
+
+
+class CheckpointConfig(Section):
+    every_seconds: Annotated[float, Field(ge=0)]
+    keep: Count
+
+
+class SyncConfig(Section):
+    mode: Literal["exact"]
+
+
+class ParallelConfig(Section):
+    mode: Literal["data"]
+
+
+class Config(Section):
+    model_config = ConfigDict(extra="allow")  # users add keys of their own, to refer to from a task
+
+    seed: int
+    run: Name | None
+    output_dir: Name
+    task_name: str
+    task: Target
+    optimizer: Target
+    schedule: Target
+    sync: SyncConfig
+    parallel: ParallelConfig
+    trainer: TrainerConfig
+    checkpoint: CheckpointConfig
+
+    @staticmethod
+    def check(composed: DictConfig) -> "Config":
+        try:
+            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
+            return Config.model_validate({**values, "task_name": str(chosen or "task").rpartition("/")[2]})
+        except OmegaConfBaseException as error:
+            raise rdzv.RdzvError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
+            raise rdzv.RdzvError("\n".join(problems)) from error

@@ -1,0 +1,104 @@
+"""The training loop.
+
+It is written as if for one process. `rdzv.Replica` says which micro-batches are this worker's, sums the
+gradients, and hands out a step again if a fault interrupted it.
+"""
+
+import math
+import time
+
+import torch
+from omegaconf import OmegaConf
+
+import rdzv
+from train.config import Config
+from train.devices import Hardware
+from train.identity import replica_settings
+from train.loader import Loader
+from train.optimizers import Updater
+from train.order import Order
+from train.progress import Progress, describe
+from train.seeds import reseed
+from train.targets import build
+from train.task import CheckedTask
+
+FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
+
+
+class Trainer:
+    def __init__(self, config: Config) -> None:
+        trainer = config.trainer
+        self.config = config
+        self.hardware = Hardware.choose(trainer)
+
+        reseed(config.seed, "task")
+        self.task = CheckedTask(build("task", config.task))
+        training, validation = self.task.build_data()
+        self.order = Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed)
+        self.loader = Loader(training, self.order, self.task, self.hardware)
+        if validation is not None:
+            # An evaluation is one batch of every validation sample, so none is padded or dropped.
+            whole = Order(len(validation), len(validation), trainer.micro_batch, config.seed, shuffle=False)
+            self.validation_loader = Loader(validation, whole, self.task, self.hardware)
+
+        torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
+        self.model = self.hardware.place(self.task.build_model())
+
+        epoch = self.order.steps_per_epoch
+        self.steps = trainer.steps or math.ceil(trainer.epochs * epoch)
+        self.updater = Updater(config, self.task.parameter_groups(self.model), self.steps)
+        self.settings = replica_settings(
+            config,
+            self.task,
+            (training, validation),
+            steps=self.steps,
+            evaluate_every=trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch),
+            loss_scaling=self.hardware.precision == "fp16",
+        )
+
+    def run(self) -> None:
+        state: dict[str, rdzv.Stateful] = {"model": self.model, "optimizer": self.updater.optimizer}
+        self.config_is_logged = False
+        with rdzv.Replica(state, self.settings) as replica, Progress(self.steps) as progress:
+            size = sum(parameter.numel() for parameter in self.model.parameters())
+            rdzv.say(f"Run {replica.run}: {self.steps} steps, {size:,} parameters, on {self.hardware}.")
+            for step in replica.steps():
+                if step.is_evaluation:
+                    self.evaluate(replica, step)
+                else:
+                    self.learn(replica, step, progress)
+            if replica.validation:
+                rdzv.say(f"Result: {describe(replica.validation)}")
+
+    def learn(self, replica: rdzv.Replica, step: rdzv.Step, progress: Progress) -> None:
+        started = time.perf_counter()
+        self.model.train()
+        for batch, weight in self.loader.micro_batches(step):  # this worker's share
+            with self.hardware.autocast():
+                loss, metrics = self.task.loss(self.model, batch)
+            step.backward(loss, weight, metrics)
+        if not step.commit():
+            return
+
+        reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
+        replica.log("train/lr", self.updater.update(step.number))
+        progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, replica.nodes)
+        replica.log("train/samples_per_second", progress.samples_per_second)
+        if not self.config_is_logged:
+            replica.log("config", OmegaConf.to_yaml(self.config.model_dump()))
+            self.config_is_logged = True
+
+    @torch.no_grad()
+    def evaluate(self, replica: rdzv.Replica, step: rdzv.Step) -> None:
+        self.model.eval()
+        for batch, weight in self.validation_loader.micro_batches(step):
+            with self.hardware.autocast():
+                loss, metrics = self.task.loss(self.model, batch)
+            step.measure({**metrics, "loss": loss}, weight)
+        if not step.commit():
+            return
+
+        rdzv.say(f"step {step.number}/{self.steps}  {describe(step.metrics)}")
+        reseed(self.config.seed, "report", device=self.hardware.device)
+        for tag, value in self.task.report(self.model).items():
+            replica.log(tag, value)

@@ -1,0 +1,55 @@
+"""Which samples a step trains on. It follows from the step's number alone, so there is no position to save."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil
+
+import numpy as np
+import numpy.typing as npt
+
+from train.seeds import derive
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One micro-batch, before it is loaded."""
+
+    place: tuple[int | str, ...]  # where in the run it is, which seeds its samples and its dropout
+    first: int  # the position of its first sample in the epoch
+    indices: list[int]
+
+
+@dataclass(frozen=True)
+class Order:
+    """Every epoch uses every sample once; its last batch is short if need be."""
+
+    samples: int
+    global_batch: int
+    micro_batch: int
+    seed: int
+    shuffle: bool = True
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return ceil(self.samples / self.global_batch)
+
+    def samples_in(self, step: int) -> int:
+        return min(self.global_batch, self.samples - (step - 1) % self.steps_per_epoch * self.global_batch)
+
+    def pieces(self, step: int) -> list[Piece]:
+        """The micro-batches of a step, which counts from 1."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        place = (self.seed, "train" if self.shuffle else "validation", epoch)
+        order = _shuffled(self.samples, derive(*place)) if self.shuffle else np.arange(self.samples)
+        start = index * self.global_batch
+        end = start + self.samples_in(step)
+        return [
+            Piece(place, first, order[first : min(first + self.micro_batch, end)].tolist())
+            for first in range(start, end, self.micro_batch)
+        ]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(samples: int, seed: int) -> npt.NDArray[np.int64]:
+    # Of NumPy's generators, only RandomState promises the same numbers in every version.
+    return np.random.RandomState(seed).permutation(samples)

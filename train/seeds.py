@@ -1,0 +1,21 @@
+"""Randomness that belongs to the run: drawn from the seed and a place in the run, never from a rank."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*place: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=4).digest())
+
+
+def reseed(*place: int | str, device: torch.device | None = None) -> None:
+    seed = derive(*place)
+    # torch.manual_seed visits every kind of device, which is too slow to do for each sample.
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

@@ -1,0 +1,88 @@
+"""What the loop asks of a task. docs/tasks.md has the guide."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+import rdzv
+
+
+class Task(Protocol):
+    """A task needs no base class, and knows nothing about ranks."""
+
+    def build_model(self) -> nn.Module: ...
+
+    def build_data(self) -> tuple[Dataset[Any], Dataset[Any] | None]:
+        """Map-style datasets: training and validation."""
+
+    def loss(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and any other metrics, each a mean over the batch."""
+
+
+class Hooks:
+    """The methods that a task may also have, and what happens when it has not."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a micro-batch of samples."""
+        return default_collate(samples)
+
+    def batch_weight(self, batch: Any) -> float | None:
+        """What the loss is a mean over, such as tokens. None: the samples."""
+        return None
+
+    def parameter_groups(self, model: Any) -> Iterable[Any]:
+        """What the optimizer is given."""
+        return model.parameters()  # type: ignore[no-any-return]
+
+    def data_fingerprint(self) -> str | None:
+        """Equal on machines that have the same data. None: judge by some of the samples."""
+        return None
+
+    def report(self, model: Any) -> Mapping[str, str | float]:
+        """Texts or numbers for TensorBoard, after each evaluation."""
+        return {}
+
+
+class CheckedTask(Hooks):
+    """A user's task with every hook filled in, and a clear message when it returns the wrong thing."""
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self._name = type(task).__name__
+        for method in ("build_model", "build_data", "loss"):
+            self._expect(callable(getattr(task, method, None)), f"needs a method {method}")
+        for hook in vars(Hooks):
+            if not hook.startswith("_") and callable(getattr(task, hook, None)):
+                setattr(self, hook, getattr(task, hook))
+
+    def build_model(self) -> nn.Module:
+        model = self.task.build_model()
+        self._expect(isinstance(model, nn.Module), "must return an nn.Module from build_model")
+        self._expect(any(each.requires_grad for each in model.parameters()), "built a model with nothing to train")
+        is_lazy = any(isinstance(each, nn.UninitializedParameter) for each in model.parameters())
+        self._expect(not is_lazy, "built a model with lazy layers; run one batch through it in build_model")
+        return model
+
+    def build_data(self) -> tuple[Any, Any]:
+        data: Any = self.task.build_data()
+        is_pair = isinstance(data, tuple | list) and len(data) == 2
+        self._expect(is_pair, "must return (training, validation) from build_data; validation may be None")
+        for dataset in (data[0], *([] if data[1] is None else [data[1]])):
+            indexable = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
+            self._expect(indexable, "must return datasets with __len__ and __getitem__ from build_data")
+            self._expect(len(dataset) > 0, "returned an empty dataset from build_data")
+        return data[0], data[1]
+
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        result = self.task.loss(model, batch)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        fits = is_pair and torch.is_tensor(result[0]) and isinstance(result[1], Mapping)
+        self._expect(fits, "must return (loss, metrics) from loss; with no metrics, return loss, {}")
+        return result
+
+    def _expect(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise rdzv.RdzvError(f"The task {self._name} {problem}.")

@@ -1,0 +1,1 @@
+"""The tasks that come with the template. docs/tasks.md shows how to add your own."""
