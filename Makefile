@@ -34,3 +34,9 @@ lint: install ## Run ruff and mypy
 format: install ## Format the code and sort its imports
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
+
+chaos: install ## Run 200 random faults on a LAN of network namespaces (Linux, root)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: install ## Measure recovery beside stock torchrun, checkpoint cost and etcd's load (Linux, root)
+	$(BIN)/python -m bench $(ARGS)

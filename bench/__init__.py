@@ -1,0 +1,1 @@
+"""Benchmarks. They borrow the LAN of tests/harness, so they need Linux and root."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -40,6 +41,11 @@ def listing(differences: list[str]) -> str:
     hidden = len(differences) - MOST_DIFFERENCES_SHOWN
     lines = differences[:MOST_DIFFERENCES_SHOWN] + [f"and {hidden} more"] * (hidden > 0)
     return "".join(f"\n  {line}" for line in lines) + "\n"
+
+
+def hash_source(path: Path) -> str:
+    """Read as text, so that git's line endings and an editor's BOM do not count."""
+    return hashlib.sha256(path.read_text(encoding="utf-8-sig", errors="replace").encode()).hexdigest()[:12]
 
 
 def digest(value: Any, length: int = 12) -> str:

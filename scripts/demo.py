@@ -77,7 +77,11 @@ def main() -> int:
         torchrun = ["torchrun", "--rdzv_backend=etcd", f"--rdzv_endpoint=127.0.0.1:{port}", f"--nnodes={NODES}"]
         script = os.path.relpath(ROOT / "train" / "main.py")
         nodes = [
-            Program(f"node {n}", [*torchrun, script, f"output_dir={FOLDER.as_posix()}/node{n}", *sys.argv[1:]], stack)
+            Program(
+                f"node {n}",
+                [*torchrun, f"--node_rank={n}", script, f"output_dir={FOLDER.as_posix()}/node{n}", *sys.argv[1:]],
+                stack,
+            )
             for n in range(NODES)
         ]
         while None in (codes := [node.process.poll() for node in nodes]) and not any(codes):

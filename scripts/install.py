@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 TESTED_TORCH = "torch==2.13.0"
+NOT_AN_INTEL_MAC = "sys_platform != 'darwin' or platform_machine == 'arm64'"
 PYTHONS = ["3.14", "3.13", "3.12", "3.11"]
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -47,7 +48,13 @@ def main() -> None:
         run(find_python(), "-m", "venv", venv, fix="On Debian or Ubuntu: sudo apt install python3-venv")
     print(f"Installing rdzv and {TESTED_TORCH} into {venv}. This takes a few minutes.", flush=True)
     pip = [str(scripts / "python"), "-m", "pip", "install", "--quiet"]
-    run(*pip, TESTED_TORCH, "--editable", project, fix="Check the network, then run this again.")
+    run(
+        *pip,
+        f"{TESTED_TORCH}; {NOT_AN_INTEL_MAC}",
+        "--editable",
+        project,
+        fix="Check the network, then run this again.",
+    )
     activate = r".venv\Scripts\activate" if os.name == "nt" else "source .venv/bin/activate"
     print(f"Installed. To have `rdzv` and `torchrun` in a terminal: {activate}")
 

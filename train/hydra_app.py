@@ -5,11 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
@@ -23,19 +26,37 @@ CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parent / "conf"
 def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
     sys.path.insert(0, str(Path.cwd()))  # a user's task may lie in the working folder
     os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints errors itself, and torchrun never hears of them
-    started = False
+    sys.argv[1:] = map(_quoted_if_needed, sys.argv[1:])
+    failures: list[Exception] = []
 
     def start(composed: DictConfig) -> None:
-        nonlocal started
-        started = True
-        main(composed)
+        try:
+            if not failures:
+                main(composed)
+        except Exception as error:  # kept from Hydra, which would add a banner and its own frames
+            failures.append(error)
 
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(start)()
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
-        if started:
-            raise
         raise rdzv.RdzvError(_explain(error)) from error
+    if failures:
+        raise failures[0]
+
+
+def _quoted_if_needed(argument: str) -> str:
+    """Hydra's grammar trips over accents, brackets and commas in a path, and shells eat the quotes that it wants."""
+    key, _, value = argument.partition("=")
+    if key.startswith("-") or not value:
+        return argument
+    is_odd_path = re.search(r"[^\w./-]", value, re.ASCII) and os.path.exists(os.path.expanduser(value))
+    with suppress(HydraException):
+        OverridesParser.create().parse_override(argument)
+        if not is_odd_path:
+            return argument
+    if value[0] in "[{'\"" and not is_odd_path:
+        return argument  # meant for the grammar, whose complaint is then the right one
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _explain(error: Exception) -> str:

@@ -53,7 +53,7 @@ def replica_settings(
 
 def _is_local(key: str, value: Any) -> bool:
     """Where the data lies differs between machines. What it holds is compared by its fingerprint."""
-    if _LOCAL_KEY.fullmatch(key):
+    if _LOCAL_KEY.fullmatch(key) and (key.endswith(("workers", "device")) or not isinstance(value, int | float)):
         return True
     if isinstance(value, list):
         return any(_is_local(key, item) for item in value)

@@ -57,7 +57,7 @@ class Archive:
         for each in found:
             if differences := compare(self._identity.fixed, each.manifest.identity.fixed):
                 raise RdzvError(
-                    f"Run {self._run} was started with other settings (its checkpoint is {self._place(each)}):"
+                    f"Run {self._run} was started with other settings (its checkpoint is {self.place_of(each)}):"
                     f"{listing(differences)}"
                     "Nothing was changed. Go back to those settings, or give this run another name."
                 )
@@ -81,7 +81,6 @@ class Archive:
             snapshot = Snapshot.read(self._shelf.folder / manifest.name)
         except OSError as error:
             raise Damaged(str(error)) from error
-        say(f"Resuming from step {manifest.position.step}, with the checkpoint {self._place(found)}.")
         if changed := self._identity.changed_code(manifest.identity):
             say(f"Warning: the code has changed since that checkpoint: {', '.join(changed)}.")
         return snapshot
@@ -111,7 +110,7 @@ class Archive:
             self._closed = True
             self._changed.notify_all()
 
-    def _place(self, found: Found) -> str:
+    def place_of(self, found: Found) -> str:
         return "on the coordinator" if found.on_hub else f"in {self._shelf.folder}"
 
     def _write(self, snapshot: Snapshot, position: Position) -> None:

@@ -39,9 +39,6 @@ class Snapshot:
         """Equal for equal bits, on any device: it adds the bits up as integers, in which order cannot matter."""
         return digest([self.tree, [_sum_of_bits(self.tensors[path]) for path in sorted(self.tensors)]])
 
-    def has_nan(self) -> bool:
-        return any(tensor.isnan().any() for tensor in self.tensors.values())
-
     def write(self, folder: Path) -> None:
         prefix = f"{MODEL}/"
         weights = {path.removeprefix(prefix): t for path, t in self.tensors.items() if path.startswith(prefix)}
@@ -82,6 +79,9 @@ class State:
 
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._names if parameter.requires_grad]
+
+    def has_nan(self) -> bool:
+        return any(parameter.detach().sum().isnan() for parameter in self.trainable())
 
     def capture(self) -> Snapshot:
         """The live tensors themselves, not copies."""

@@ -28,6 +28,7 @@ class Journal:
         self._wake = threading.Event()
         self._closed = False
         self._warned = False
+        self._has_trained = False  # until then lines are held, so that a worker that is turned away leaves no run
         self.trouble: str | None = None
         console.listeners.append(self.add_line)
         self._thread = threading.Thread(target=self._keep_delivering, name="rdzv-journal", daemon=True)
@@ -39,6 +40,7 @@ class Journal:
     def adopt(self, points: list[Point]) -> None:
         with self._lock:
             self._points += points
+            self._has_trained = True
 
     def add_line(self, line: str) -> None:
         with self._lock:
@@ -54,6 +56,8 @@ class Journal:
         """Queue what has been added so far, and put it on disk."""
         with self._sealing:
             with self._lock:
+                if not self._has_trained:
+                    return
                 points, lines, self._points, self._lines = self._points, self._lines, [], []
             if points or lines:
                 text = self._blank.model_copy(update={"points": points, "lines": lines}).model_dump_json()

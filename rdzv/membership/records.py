@@ -35,7 +35,7 @@ class Generation(BaseModel, frozen=True):
     parent: str | None
     members: tuple[str, ...]
     state: Literal["open", "broken", "finished"] = "open"
-    outcome: str = ""  # which run finished
+    outcome: str = ""  # for workers, which run finished; for nodes, the script that opened a Replica
 
 
 @dataclass(frozen=True)

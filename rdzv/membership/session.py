@@ -109,7 +109,7 @@ class Session:
         view = self.view
         for _ in range(20):  # the others may be regrouping, and win a few swaps
             last = view.generation or Generation(id=new_id(), parent=None, members=())
-            if (last.state, last.outcome) == ("finished", outcome):
+            if last.state == "finished" and self._is_mine(view):
                 return
             # Members that are still at work must see their own generation end, not a stranger's begin.
             id_ = last.id if self._is_mine(view) else new_id()

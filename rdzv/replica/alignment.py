@@ -56,7 +56,9 @@ class Alignment:
             loader = max(range(group.size), key=lambda rank: everyone[rank]["checkpoint"])
             if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
                 break
-            if group.rank == loader:
+            if found and group.rank == loader:
+                place = self._archive.place_of(found)
+                say(f"Resuming from step {found.manifest.position.step}, with the checkpoint {place}.")
                 self.load_checkpoint()
         states = [(each["order"], each["bits"]) for each in everyone]
         if any(state != states[source] for state in states):

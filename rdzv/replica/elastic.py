@@ -106,7 +106,8 @@ class ElasticCluster(Cluster):
         return bool(last and last.outcome == self._worker.outcome and last.id != self._outdated_end)
 
     def finish(self) -> None:
-        self._session.finish(self._worker.outcome)
+        if not self.has_ended():
+            self._session.finish(self._worker.outcome)
 
     def close(self) -> None:
         self._closed.set()

@@ -1,6 +1,5 @@
 """Working out a worker's identity from its settings, its model and its code."""
 
-import hashlib
 import json
 import sys
 import sysconfig
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
-from rdzv.identity import Identity, digest
+from rdzv.identity import Identity, digest, hash_source
 from rdzv.replica.settings import Settings
 
 
@@ -47,8 +46,6 @@ def _hash_code(objects: Sequence[object]) -> dict[str, str]:
         is_foreign = {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(standard_library)
         if path.suffix == ".py" and (name.partition(".")[0] in wanted or not is_foreign):
             with suppress(OSError):
-                # Read as text, so that git's line endings and an editor's BOM do not count.
-                text = path.read_text(encoding="utf-8-sig", errors="replace")
-                hashes[name] = hashlib.sha256(text.encode()).hexdigest()[:12]
+                hashes[name] = hash_source(path)
     hashes.pop("__mp_main__", None)  # multiprocessing's second name for the script
     return hashes

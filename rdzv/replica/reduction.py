@@ -79,10 +79,10 @@ class Reduction:
 
         assert outcome.metrics is not None
         if not math.isfinite(loss := outcome.metrics.get("loss", 0)):
-            raise _diverged(f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {number}.")
+            raise diverged(f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {number}.")
         if not torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None]).isfinite():
             if not outcome.anyone(News.CAN_SHRINK_SCALE):
-                raise _diverged(f"The gradient turned NaN or infinite at step {number}.")
+                raise diverged(f"The gradient turned NaN or infinite at step {number}.")
             self._scale.overflowed()
             return Outcome(None, outcome.news)
         self._scale.succeeded()
@@ -99,8 +99,8 @@ def _means(all_sums: tuple[dict[str, tuple[float, float]], ...]) -> dict[str, fl
     return {name: totals[name] / weights[name] for name in sorted(totals)}
 
 
-def _diverged(what: str) -> RdzvError:
+def diverged(what: str) -> RdzvError:
     return RdzvError(
-        f"{what} That step was not applied, and the checkpoints are intact.\n"
+        f"{what} No checkpoint holds that step.\n"
         "Try a lower learning rate, a warm-up or gradient clipping, and check the data for NaN."
     )

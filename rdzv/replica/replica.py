@@ -27,7 +27,7 @@ from rdzv.replica.cluster import Cluster, Worker, worker_name
 from rdzv.replica.elastic import ElasticCluster
 from rdzv.replica.fingerprints import identify, name_of_run
 from rdzv.replica.fixed import FixedCluster
-from rdzv.replica.reduction import News, Outcome, Reduction
+from rdzv.replica.reduction import News, Outcome, Reduction, diverged
 from rdzv.replica.settings import Settings
 from rdzv.replica.signals import LeaveRequest
 from rdzv.replica.step import Share, Step, Tally
@@ -261,8 +261,10 @@ class Replica:
 
     def _save(self) -> None:
         position = self._position
-        if position.order > self._alignment.saved and not (snapshot := self._state.capture()).has_nan():
-            self._archive.save(snapshot, position)
+        if position.order > self._alignment.saved:
+            if self._state.has_nan():
+                raise diverged(f"The weights turned NaN at step {position.step}.")
+            self._archive.save(self._state.capture(), position)
             self._alignment.saved, self._saved_at = position.order, time.monotonic()
 
     def _finish(self, was_complete: bool) -> None:

@@ -10,7 +10,6 @@ import os
 import socket
 import time
 from contextlib import suppress
-from pathlib import PurePath
 
 from torch.distributed import Store
 from torch.distributed.elastic.rendezvous import (
@@ -32,6 +31,7 @@ from rdzv.membership.space import Space
 from rdzv.store import SpaceStore
 from rdzv.torch_private import Agent
 from rdzv.torchrun.options import Options
+from rdzv.torchrun.script import Script
 from rdzv.torchrun.supervision import Supervisor, tidy_torchrun
 
 # Losing a node restarts an ordinary script everywhere, so nodes get more benefit of the doubt than workers.
@@ -59,6 +59,7 @@ class Handler(RendezvousHandler):
         self._adapter_variables = [name for name in ADAPTER_VARIABLES if name not in os.environ]
         self._agent: Agent | None = None
         self._session: Session | None = None
+        self._script = Script()
         self._has_replicas = False
         self._was_spare = False
         self._deadline = 0.0
@@ -126,6 +127,8 @@ class Handler(RendezvousHandler):
         launch, etcd = self._launch, Etcd(self._launch.access)
         board = connect(etcd, launch.rdzv_id, self._on_wait)
         agent = self._agent = Agent.calling()
+        if agent:
+            self._script = Script.of(agent.spec.args)
         member = Member(
             id=launch.node,
             node=launch.node,
@@ -135,7 +138,7 @@ class Handler(RendezvousHandler):
             max_nodes=launch.max_nodes,
             workers=agent.spec.local_world_size if agent else 1,
             node_rank=agent.node_rank if agent else 0,
-            script=_script_name(agent.spec.args) if agent else "",
+            script=self._script.name,
         )
         for other in list(board.view("nodes").members.values())[:1]:
             if (other.min_nodes, other.max_nodes) != (member.min_nodes, member.max_nodes):
@@ -182,9 +185,13 @@ class Handler(RendezvousHandler):
     def _notice_replicas(self) -> bool:
         assert self._session is not None
         if not self._has_replicas:
-            nodes, script = self._session.view.members, self._session.member.script
-            workers = self._session.board.view("workers").members.values()
-            self._has_replicas = any(w.node in nodes and nodes[w.node].script == script for w in workers)
+            view, workers = self._session.view, self._session.board.view("workers").members.values()
+            scripts = {view.members[worker.node].script for worker in workers if worker.node in view.members}
+            # After a run's end, a late node's workers must start too, if only to find that it is over.
+            is_known = bool(
+                self._script.content and view.generation and view.generation.outcome == self._script.content
+            )
+            self._has_replicas = is_known or self._script.name in scripts
         return self._has_replicas
 
     def _on_wait(self, wait: decisions.Wait) -> None:
@@ -209,11 +216,8 @@ class Handler(RendezvousHandler):
 
     def _succeed(self) -> None:
         """No node waits for another at exit. The record keeps the rest from taking ours for a loss."""
-        if self._session and self._session.is_in_shown_generation:
+        assert self._session is not None
+        if self._notice_replicas():
+            self._session.finish(outcome=self._script.content)
+        elif self._session.is_in_shown_generation:
             self._session.finish()
-
-
-def _script_name(arguments: tuple[str, ...]) -> str:
-    """The same for `train/main.py`, `train\\main.py` and `-m train.main`."""
-    script = next((argument for argument in map(str, arguments) if not argument.startswith("-")), "")
-    return PurePath(script).name.removesuffix(".py").rpartition(".")[2]

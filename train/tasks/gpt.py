@@ -24,8 +24,7 @@ class Block(nn.Module):
         query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x)))))
-        return x
+        return torch.add(x, self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))))
 
 
 class GPT(nn.Module):

@@ -1,0 +1,17 @@
+"""It loads no checkpoint after a restart, which flatters it."""
+
+from datetime import timedelta
+from itertools import count
+
+import torch
+import torch.distributed as dist
+
+from bench.loops.common import loss_of, model, optimizer, record
+
+dist.init_process_group("gloo", timeout=timedelta(seconds=5))
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+for step in count(1):
+    optimizer.zero_grad()
+    loss_of(wrapped).backward()
+    optimizer.step()
+    record(step, dist.get_world_size())

@@ -1,0 +1,29 @@
+"""`make chaos`: rounds of random faults. A round that fails keeps its folder, and its seed repeats its faults."""
+
+import argparse
+import random
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+from tests.chaos.faults import FAULTS
+from tests.chaos.round import play
+from tests.harness.lab import Lab
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=10)
+parser.add_argument("--faults", type=int, default=20, help="in each round")
+parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first round")
+arguments = parser.parse_args()
+
+for seed in range(arguments.seed, arguments.seed + arguments.rounds):
+    folder = Path(tempfile.mkdtemp(prefix=f"rdzv-chaos-{seed}-"))
+    print(f"Seed {seed}, in {folder}", flush=True)
+    lab = Lab(folder, on_lan=True)
+    try:
+        play(lab, random.Random(seed).choices(list(FAULTS), k=arguments.faults), seed)
+    finally:
+        lab.close()
+    shutil.rmtree(folder)
+    print(f"Seed {seed}: {arguments.faults} faults, and the weights and curve of a plain loop.", flush=True)

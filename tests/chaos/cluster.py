@@ -1,0 +1,44 @@
+"""The workload: three PCs and a Mac, slowed down so that the run outlasts its faults."""
+
+from tests.harness.processes import until
+from tests.workload.job import Job, commits, full_speed
+
+PACE = 0.15
+
+
+class Cluster:
+    def __init__(self, lab, faults):
+        self.lab = lab
+        self.job = Job(steps=400 + 100 * faults, eval_every=10)
+        self.pcs = [lab.machine(name) for name in "abc"]
+        self.nodes = {}
+        self.start_everything()
+
+    def start_everything(self):
+        self.lab.serve()
+        for pc in self.pcs:
+            self.start(pc)
+
+    def start(self, pc):
+        self.nodes[pc] = self.job.start(pc, "checkpoint.every_seconds=1", pace=PACE, flags=["--max-restarts=999"])
+
+    def working(self, at_least, without=()):
+        """Wait until so many PCs, and none of `without`, commit new steps together. Gives those PCs."""
+        before = {pc: len(commits(pc)) for pc in self.pcs}
+
+        def together():
+            latest = {pc: new[-1] for pc in self.pcs if pc not in without and len(new := commits(pc)[before[pc] :]) > 1}
+            fits = len(latest) >= at_least and all(each.workers == len(latest) for each in latest.values())
+            return fits and list(latest)
+
+        return until(together, lambda: f"{at_least} PCs to train:\n{self.tails()}")
+
+    def tails(self):
+        return "\n".join(f"--- {node.log.name}\n{node.output[-1200:]}" for node in self.nodes.values())
+
+    def finish(self):
+        full_speed(*self.pcs)
+        for node in self.nodes.values():
+            node.wait(seconds=300)
+        for process in self.lab.processes:
+            assert "Traceback" not in process.output, f"{process.log}:\n{process.output}"

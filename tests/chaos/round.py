@@ -1,0 +1,20 @@
+"""One run: the workload, the faults, then the checker."""
+
+import time
+from random import Random
+
+from tests.chaos.cluster import Cluster
+from tests.chaos.faults import FAULTS
+from tests.workload.checker import check
+
+
+def play(lab, names, seed):
+    random = Random(seed)
+    cluster = Cluster(lab, len(names))
+    for name in names:
+        victim, other = random.sample(cluster.working(at_least=2), 2)
+        time.sleep(random.uniform(0, 0.2))  # so that it strikes anywhere in a step
+        print(f"  {time.strftime('%X')} {name} on {victim.name}", flush=True)
+        FAULTS[name](cluster, victim, other, random)
+    cluster.finish()
+    check(lab.mac.run_folder(), cluster.job)

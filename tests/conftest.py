@@ -1,0 +1,48 @@
+import sys
+
+import pytest
+from hypothesis import settings
+
+from tests.harness.lab import Lab
+from tests.harness.lan import can_make_namespaces
+
+settings.register_profile("rdzv", deadline=None, derandomize=True, database=None)
+settings.load_profile("rdzv")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    """Machines that share this host's loopback."""
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def lan(tmp_path):
+    """Machines in network namespaces, whose host names resolve nowhere."""
+    if not can_make_namespaces():
+        pytest.skip("needs root on Linux, with iproute2, to make network namespaces")
+    lab = Lab(tmp_path, on_lan=True)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def train_here(tmp_path, monkeypatch, capsys):
+    """Runs train/main.py in this process and in an empty folder, which saves starting Python. Gives its output."""
+    from train.hydra_app import run_with_hydra
+    from train.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+
+    def train(*overrides):
+        monkeypatch.setattr(sys, "argv", ["main.py", *map(str, overrides)])
+        capsys.readouterr()
+        run_with_hydra(main)
+        return capsys.readouterr().err
+
+    return train

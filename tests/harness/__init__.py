@@ -1,0 +1,1 @@
+"""Real processes and networks for the tests and benchmarks."""

@@ -1,0 +1,118 @@
+"""Machines, each with its own folder and, on a LAN, its own address, host name and view of the disk."""
+
+import os
+import random
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from rdzv.coordinator.etcd_binary import environment, find_etcd
+from rdzv.coordinator.ports import holder_of
+from tests.harness.lan import Lan
+from tests.harness.processes import Process, is_alive
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(sys.executable).parent
+MAIN = ROOT / "train" / "main.py"
+WORKLOAD = ROOT / "tests" / "workload"
+
+# Hides the other machines' folders behind this one's, then runs the command.
+_ENTER = 'hostname "$1" && mount --rbind "$2" "$3" && cd "$3" && shift 3 && exec "$@"'
+
+
+@cache
+def etcd_path():
+    return find_etcd().path
+
+
+def free_port():
+    """With the hub's port beside it, and below the range that the system hands out by itself."""
+    ports = (random.SystemRandom().randrange(12000, 30000) for _ in range(100))
+    return next(port for port in ports if not holder_of(port) and not holder_of(port + 10))
+
+
+class Lab:
+    def __init__(self, folder, on_lan=False):
+        self.folder = folder
+        self.lan = Lan() if on_lan else None
+        self.processes = []
+        self.port = 2379 if on_lan else free_port()
+        self._machines = {}
+        self.mac = self.machine("mac")
+        self.endpoint = f"{self.mac.address}:{self.port}"
+
+    def machine(self, name):
+        if name not in self._machines:
+            self._machines[name] = Machine(self, name)
+        return self._machines[name]
+
+    def serve(self, *flags, tensorboard=False, **options):
+        flags = [f"--port={self.port}", *flags, *([] if tensorboard else ["--no-tensorboard"])]
+        self.coordinator = self.mac.start(BIN / "rdzv", "serve", *flags, **options)
+        self.coordinator.expect("torchrun --rdzv_backend")
+        return self.coordinator
+
+    def etcd_by_hand(self, *flags):
+        url = f"http://0.0.0.0:{self.port}"
+        # Beside other tests on one host, etcd's default peer port may be taken.
+        peers = [] if self.lan else ["--listen-peer-urls", f"http://127.0.0.1:{free_port()}"]
+        return self.mac.start(etcd_path(), "--listen-client-urls", url, "--advertise-client-urls", url, *peers, *flags)
+
+    def survivors(self):
+        """Whatever this lab started, however indirectly, that still runs."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("RDZV_TEST_LAB") == str(self.folder) and is_alive(process):
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for survivor in self.survivors():
+            with suppress(psutil.NoSuchProcess):
+                survivor.kill()
+        if self.lan:
+            self.lan.close()
+
+
+class Machine:
+    def __init__(self, lab, name):
+        self.lab = lab
+        self.name = name
+        self.folder = lab.folder / "machines" / name
+        self.folder.mkdir(parents=True)
+        self.port = lab.lan.plug_in() if lab.lan else None
+        self.address = self.port.address if self.port else "127.0.0.1"
+
+    def start(self, *command, env=None):
+        variables = {
+            **environment(),
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "RDZV_ETCD": str(etcd_path()),
+            "RDZV_TEST_LAB": str(self.lab.folder),
+            "OMP_NUM_THREADS": "1",
+            **(env or {}),
+        }
+        if self.port:
+            enter = ["sh", "-c", _ENTER, "sh", self.name, self.folder, self.folder.parent]
+            command = ["ip", "netns", "exec", self.port.namespace, "unshare", "--uts", "--mount", *enter, *command]
+        log = self.lab.folder / f"{len(self.lab.processes):03d}-{self.name}.log"
+        variables = {name: str(value) for name, value in variables.items() if value is not None}
+        self.lab.processes.append(Process(command, log, cwd=self.folder, env=variables))
+        return self.lab.processes[-1]
+
+    def torchrun(self, *script, nnodes="1:8", flags=(), env=None):
+        rendezvous = ["--rdzv_backend=etcd", f"--rdzv_endpoint={self.lab.endpoint}", f"--nnodes={nnodes}"]
+        return self.start(BIN / "torchrun", *rendezvous, *flags, *script, env=env)
+
+    def python(self, *arguments, env=None):
+        return self.start(sys.executable, *arguments, env=env)
+
+    def run_folder(self, name="*"):
+        (found,) = (self.folder / "outputs" / "runs").glob(name)
+        return found

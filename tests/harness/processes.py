@@ -1,0 +1,115 @@
+"""A process with its output in a file, and waiting on conditions."""
+
+import re
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+
+PATIENCE_SECONDS = 120
+
+
+def until(condition, what, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"Waited {seconds} s for {what() if callable(what) else what}")
+        time.sleep(0.03)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    def __init__(self, command, log, **options):
+        self.log = log
+        with log.open("wb") as file:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                # A shell's background jobs inherit an ignored Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                **options,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    def count(self, pattern):
+        return len(re.findall(pattern, self.output))
+
+    def expect(self, pattern, times=1):
+        """The pattern's match, once it has been printed so many times."""
+
+        def found():
+            was_running = self.running
+            matches = list(re.finditer(pattern, self.output))
+            assert was_running or len(matches) >= times, f"{self.log.name} ended without {pattern!r}:\n{self.output}"
+            return matches[times - 1 :]
+
+        return until(found, lambda: f"{pattern!r} in {self.log.name}:\n{self.output}")[0]
+
+    def wait(self, code=0, seconds=PATIENCE_SECONDS):
+        """Wait for the end. `code` is the exit code that it must have, "failure" or "any"."""
+        until(lambda: not self.running, lambda: f"the end of {self.log.name}:\n{self.output}", seconds)
+        actual = self.popen.returncode
+        fits = code == "any" or (actual != 0 if code == "failure" else actual == code)
+        assert fits, f"{self.log.name} exited with {actual}:\n{self.output}"
+        return self.output
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.running:
+                root = psutil.Process(self.popen.pid)
+                return [root, *root.children(recursive=True)]
+        return []
+
+    def children(self, word):
+        found = []
+        for process in self.family()[1:]:
+            with suppress(psutil.NoSuchProcess):
+                found += [process] if any(word in part for part in process.cmdline()) else []
+        return found
+
+    def workers(self):
+        """torchrun starts them as `python -u`."""
+        return [each for each in self.children("-u") if each.ppid() == self.popen.pid and "-u" in each.cmdline()]
+
+    def ctrl_c(self):
+        self.popen.send_signal(signal.SIGINT)
+
+    def freeze(self):
+        self._signal_all(self.family(), signal.SIGSTOP)
+
+    def thaw(self):
+        self._signal_all(self.family(), signal.SIGCONT)
+
+    def kill(self):
+        """As a power cut does: none of the family gets to notice another's death."""
+        self.freeze()
+        family = self.family()
+        self._signal_all(family, signal.SIGSTOP)
+        self._signal_all(family, signal.SIGKILL)
+        self.popen.wait()
+        until(lambda: not any(map(is_alive, family)), "the killed processes to go")
+
+    @staticmethod
+    def _signal_all(processes, number):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)

@@ -1,0 +1,84 @@
+"""One curve from many reports, on disk and in a real TensorBoard."""
+
+import pytest
+import urllib3
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rdzv.curves.events import EventFile
+from rdzv.curves.journal import Journal
+from rdzv.curves.records import Batch
+from rdzv.errors import Unreachable
+from tests.harness.lab import free_port
+from tests.harness.processes import until
+from tests.workload.checker import curves
+
+
+def batch(steps, value=0.0, recipe="a", **fields):
+    return Batch(worker="w", recipe=recipe, points=[("loss", step, value, 1.0) for step in steps], **fields)
+
+
+@given(reports=st.lists(st.lists(st.integers(1, 30)), max_size=8))
+def test_each_step_stands_once_and_in_order_whoever_reports_it_first(tmp_path_factory, reports):
+    run = tmp_path_factory.mktemp("run")
+    writers = [EventFile(run / "tensorboard") for _ in range(2)]
+    first = {}
+    for number, steps in enumerate(reports):
+        writers[number % 2].add(batch(steps, float(number)))
+        first = dict.fromkeys(steps, number) | first
+    assert curves(run)["loss"] == sorted(first.items())
+
+
+def test_a_new_recipe_replaces_the_steps_after_the_resume_and_a_leftover_does_not(tmp_path):
+    file = EventFile(tmp_path / "tensorboard")
+    file.add(batch([1, 2, 3, 4], 1.0))
+    file.add(batch([3], 2.0, recipe="b"))
+    file.add(batch([3, 4, 5], 1.0, is_leftover=True))
+    assert curves(tmp_path)["loss"] == [(1, 1), (2, 1), (3, 2)]
+
+
+def test_half_an_event_is_cut_off(tmp_path):
+    EventFile(tmp_path / "tensorboard").add(batch([1, 2]))
+    (path,) = (tmp_path / "tensorboard").glob("events*")
+    path.write_bytes(path.read_bytes()[:-3])
+    EventFile(tmp_path / "tensorboard").add(batch([2, 3]))
+    assert [step for step, _ in curves(tmp_path)["loss"]] == [1, 2, 3]
+
+
+def test_reports_that_one_process_could_not_deliver_go_with_the_next(tmp_path):
+    def away(_):
+        raise Unreachable("away")
+
+    first = Journal(tmp_path, away, "w", "a")
+    first.add("loss", 1, float("nan"))
+    until(lambda: first.trouble, "the delivery to fail")
+    first.close()
+    delivered = []
+    Journal(tmp_path, delivered.append, "w", "a").close()
+    assert [point[:2] for each in delivered for point in each.points] == [("loss", 1)]
+    assert not tmp_path.exists()
+
+
+@pytest.mark.slow
+def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_text_as_text(lab):
+    def get(path):
+        try:
+            response = urllib3.request("GET", f"http://127.0.0.1:{port}/data/plugin/{path}", retries=False)
+        except urllib3.exceptions.HTTPError:
+            return []
+        return response.json() if response.status == 200 else []
+
+    def shown():
+        return [(step, value) for _, step, value in get("scalars/scalars?run=mine&tag=loss")]
+
+    port = free_port()
+    assert f"http://localhost:{port}" in lab.serve(f"--tensorboard-port={port}", tensorboard=True).output
+    file = EventFile(lab.mac.folder / "outputs/runs/mine/tensorboard")
+    file.add(batch([1, 3, 4, 5], 1.0))
+    until(lambda: len(shown()) == 4, "the first curve")
+    file.add(batch([2], 1.0))
+    file.add(batch([4], 2.0, recipe="b"))
+    file.add(Batch(worker="w", recipe="b", points=[("samples", 4, "# <b>x</b>\n```\n[a](b)", 1.0)]))
+    until(lambda: shown() == [(1, 1), (2, 1), (3, 1), (4, 2)], lambda: f"the new curve, not {shown()}")
+    (text,) = until(lambda: get("text/text?run=mine&tag=samples"), "the text")
+    assert "# &lt;b&gt;x&lt;/b&gt;\n```\n[a](b)" in text["text"]

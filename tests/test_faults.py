@@ -1,0 +1,222 @@
+"""Each fault on its own. Every run must end as a plain loop does; bench/ measures how long the pauses are."""
+
+import shutil
+import time
+
+import pytest
+
+from tests.harness.processes import is_alive, until
+from tests.workload.checker import check, newest
+from tests.workload.job import Job, arm, commits, full_speed, trains
+
+pytestmark = pytest.mark.slow
+
+JOB = Job(steps=500, eval_every=100)
+PACE = 0.2
+
+
+class Run:
+    """Nodes that train slowly until `finish`, so that there is time for faults."""
+
+    def __init__(self, lab, names, *overrides, job=JOB, **options):
+        lab.serve()
+        self.lab, self.job, self.overrides, self.options = lab, job, overrides, options
+        self.nodes = {}
+        self.machines = [lab.machine(name) for name in names]
+        for rank, machine in enumerate(self.machines):
+            self.start(machine, f"--node_rank={rank}")
+        trains(self.machines[0], workers=len(names))
+
+    def start(self, machine, *flags):
+        options = self.options | {"flags": [*self.options.get("flags", []), *flags]}
+        self.nodes[machine] = self.job.start(machine, *self.overrides, pace=PACE, **options)
+        return self.nodes[machine]
+
+    def finish(self, *machines):
+        full_speed(*self.nodes)
+        for machine in machines:
+            assert "Traceback" not in self.nodes[machine].wait()
+        check(self.lab.mac.run_folder(), self.job)
+
+
+def assert_undisturbed(machine):
+    """One process did every step, each once."""
+    done = commits(machine)
+    assert len({commit.pid for commit in done}) == 1
+    assert [commit.step for commit in done] == list(range(1, len(done) + 1))
+
+
+def test_a_killed_worker_restarts_and_a_killed_rank_zero_is_left_behind(lan):
+    run = Run(lan, "abc", flags=["--max-restarts=1"])
+    a, b, c = run.machines
+    run.nodes[b].workers()[0].kill()
+    run.nodes[b].expect("Caught up with the others")
+    trains(c, workers=3)
+    run.nodes[a].kill()
+    trains(c, workers=2)
+    run.finish(b, c)
+    assert len({commit.pid for commit in commits(c)}) == 1
+    assert "Restarting" not in run.nodes[c].output
+
+
+def test_a_stall_evicts_nobody_but_a_pulled_cable_or_a_freeze_does_until_it_ends(lan):
+    run = Run(lan, "ab")
+    a, b = run.machines
+    b.port.drop_packets_to(a.port)
+    b.port.drop_packets_to(lan.mac.port)
+    time.sleep(1)  # the fault's length
+    b.port.pass_packets_to(a.port)
+    b.port.pass_packets_to(lan.mac.port)
+    trains(a, steps=10)
+    assert {commit.workers for commit in commits(a)} == {2}
+
+    for begin, end in [(b.port.pull_cable, b.port.plug_cable), (run.nodes[b].freeze, run.nodes[b].thaw)]:
+        begin()
+        trains(a, workers=1)
+        end()
+        trains(b, workers=2)
+    run.finish(a, b)
+    assert_undisturbed(a)
+    assert len({commit.pid for commit in commits(b)}) == 1
+
+
+def test_ctrl_c_leaves_after_the_step_and_the_last_one_out_saves(lab):
+    run = Run(lab, "ab")
+    a, b = run.machines
+    family = run.nodes[a].family() + run.nodes[b].family()
+    run.nodes[a].ctrl_c()
+    assert "The others go on" in run.nodes[a].wait("failure")
+    trains(b, workers=1)
+    assert "Regrouping" not in run.nodes[b].output
+    run.nodes[b].popen.kill()  # only the agent
+    until(lambda: not any(map(is_alive, family)), "the workers to end")
+    saved = newest(lab.mac.run_folder())[0].position.step
+    assert saved == commits(b)[-1].step
+    run.start(a).expect(f"Resuming from step {saved},")
+    run.finish(a)
+
+
+def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):
+    run = Run(lan, "abc", "checkpoint.every_seconds=1")
+    a, b, c = run.machines
+    lan.coordinator.freeze()
+    asleep_until = trains(a, steps=25).step
+    lan.coordinator.thaw()
+    lan.coordinator.children("etcd")[0].kill()
+    lan.coordinator.expect("etcd has stopped")
+    until(lambda: newest(lan.mac.run_folder())[0].position.step >= asleep_until, "the queued checkpoint")
+    lan.coordinator.kill()
+    trains(a, steps=10)
+    lan.serve()  # with an empty etcd
+    trains(a, steps=20)
+    assert run.nodes[a].count("Training with") == 1
+
+    lan.coordinator.freeze()
+    run.nodes[c].kill()
+    run.nodes[a].expect("No answer from etcd")
+    until(lambda: newest(a.run_folder())[0].position.step >= commits(a)[-1].step, "the survivors to save")
+    lan.coordinator.thaw()
+    trains(a, workers=2)
+    run.finish(a, b)
+
+
+def test_too_few_nodes_save_and_wait_and_a_spare_steps_in(lab):
+    run = Run(lab, "ab", nnodes=2)
+    a, b = run.machines
+    c, d = lab.machine("c"), lab.machine("d")
+    run.nodes[b].kill()
+    run.nodes[a].expect("Waiting for more nodes: 1 of 2")
+    until(lambda: list(lab.mac.run_folder().glob(f"checkpoints/step-{commits(a)[-1].step:08d}")), "the save")
+    run.start(b)
+    trains(a, workers=2)
+    run.start(c).expect("Waiting as a spare")
+    run.start(d).expect("Waiting as a spare")
+    run.nodes[a].kill()
+    trains(c, workers=2)
+    run.finish(b, c, d)
+    assert not commits(d)
+
+
+def test_a_hung_worker_is_named_and_dropped_but_a_slow_start_is_not(lan):
+    arm(lan.machine("b"), "slow")
+    run = Run(lan, "ab")
+    a, b = run.machines
+    assert "TRAP slow" in run.nodes[b].output
+    assert "Regrouping" not in run.nodes[a].output
+    arm(b, "hang")
+    run.nodes[a].expect("b hangs in its own code")
+    run.nodes[b].expect("in in_user_code")
+    trains(a, workers=1)
+    (b.folder / "release").write_text("yes")
+    trains(b, workers=2)
+    run.finish(a, b)
+    assert_undisturbed(a)
+
+
+def test_a_slow_link_is_no_fault(lan):
+    for name in "ab":
+        lan.machine(name).port.limit("10mbit")
+    job = Job(steps=2, ballast=700_000)  # each sum takes longer than a lease lasts
+    lan.serve()
+    for node in [job.start(lan.machine(name), nnodes=2) for name in "ab"]:
+        assert "Regrouping" not in node.wait()
+    check(lan.mac.run_folder(), job)
+
+
+def test_when_two_pcs_cannot_reach_each_other_one_goes_on(lan):
+    run = Run(lan, "ab")
+    a, b = run.machines
+    b.port.drop_packets_to(a.port)
+    trains(a, workers=1)
+    run.nodes[b].expect("cannot work together")
+    b.port.pass_packets_to(a.port)
+    trains(b, workers=2)
+    run.finish(a, b)
+
+
+def test_two_histories_become_one(lan):
+    run = Run(lan, "a", "checkpoint.every_seconds=1")
+    (a,), b = run.machines, lan.machine("b")
+    trains(a, steps=10)
+    a.port.drop_packets_to(lan.mac.port)
+    run.start(b)
+    alone = trains(b, workers=1).step
+    assert commits(a)[-1].step > alone
+    a.port.pass_packets_to(lan.mac.port)
+    trains(b, workers=2)
+    run.nodes[b].expect("Caught up with the others")
+    run.finish(a, b)
+
+
+@pytest.mark.parametrize("place", ["before evaluation 500", "after evaluation 500"])
+def test_a_death_at_the_very_end(lab, place):
+    run = Run(lab, "ab")
+    a, b = run.machines
+    arm(a, place)
+    run.finish(b)
+    assert f"TRAP {place}" in run.nodes[a].wait("failure")
+
+
+def test_after_a_power_cut_the_newest_whole_checkpoint_wins_wherever_it_is(lab):
+    run = Run(lab, "ab", "checkpoint.every_seconds=0.5", nnodes=2)
+    a, b = run.machines
+    lab.coordinator.kill()
+    trains(a, steps=15)
+    for node in run.nodes.values():
+        node.kill()
+    shutil.rmtree(a.folder / "outputs")
+    *_, whole, damaged = sorted((b.run_folder() / "checkpoints").glob("step-*"))
+    (damaged / "model.safetensors").write_bytes(b"")
+    lab.serve()
+    run.start(a)
+    run.start(b).expect(f"(?s){damaged.name} is damaged.*Resuming from step {int(whole.name[5:13])},")
+    run.finish(a, b)
+
+
+def test_replicas_that_drift_apart_are_brought_back_and_a_large_gap_is_reported(lab):
+    lab.serve()
+    a, b = lab.machine("a"), lab.machine("b")
+    arm(b, "corrupt")
+    nodes = [Job().start(machine, nnodes=2, flags=[f"--node_rank={n}"]) for n, machine in enumerate((a, b))]
+    assert ["away from the others" in node.wait() for node in nodes] == [False, True]
+    assert newest(a.run_folder())[0].files == newest(b.run_folder())[0].files

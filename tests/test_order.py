@@ -1,0 +1,51 @@
+"""Properties of the data order, of the workers' shares, and of the schedules."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rdzv import Share
+from train.order import Order
+from train.schedules import Constant, Cosine
+
+PINNED = [7, 4, 3, 1, 6, 2, 0, 5]  # a resumed run depends on it
+orders = st.builds(Order, st.integers(1, 200), st.integers(1, 50), st.integers(1, 60), st.integers(-5, 2**70))
+
+
+def samples(order, step):
+    return [index for piece in order.pieces(step) for index in piece.indices]
+
+
+@given(orders, st.integers(0, 3))
+def test_every_epoch_uses_every_sample_once(order, epoch):
+    steps = range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1)
+    batches = [samples(order, step) for step in steps]
+    assert sorted(index for batch in batches for index in batch) == list(range(order.samples))
+    assert all(len(batch) == order.global_batch for batch in batches[:-1])
+    assert [len(batch) for batch in batches] == [order.samples_in(step) for step in steps]
+
+
+@given(orders, st.integers(1, 100), st.integers(1, 60))
+def test_the_micro_batch_size_only_cuts_the_batch(order, step, micro_batch):
+    other = Order(order.samples, order.global_batch, micro_batch, order.seed)
+    assert samples(other, step) == samples(order, step)
+    assert all(1 <= len(piece.indices) <= micro_batch for piece in other.pieces(step))
+
+
+@given(st.integers(0, 40), st.integers(1, 12))
+def test_shares_cover_a_step_once_and_evenly(pieces, workers):
+    shares = [Share(rank, workers)(pieces) for rank in range(workers)]
+    assert [piece for share in shares for piece in share] == list(range(pieces))
+    assert len(shares[0]) == max(map(len, shares)) <= min(map(len, shares)) + 1
+
+
+def test_the_order_changes_with_seed_and_epoch_but_never_between_releases():
+    order = Order(8, 8, 8, seed=0)
+    assert samples(order, 1) == PINNED
+    assert PINNED not in (samples(order, 2), samples(Order(8, 8, 8, seed=1), 1))
+
+
+def test_schedules_warm_up_and_decay():
+    assert [Constant(2)(step, 4) for step in (1, 2, 3)] == [0.5, 1, 1]
+    assert [Cosine(2, 0.2)(step, 4) for step in (1, 2, 3, 4)] == pytest.approx([0.5, 1, 1, 0.6])
+    assert Cosine(10)(3, 3) == 0.3

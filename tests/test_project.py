@@ -1,0 +1,115 @@
+"""What a newcomer meets: the demo, the docs' example, the wheel and the container files."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness.lab import BIN, ROOT
+from tests.harness.processes import until
+from tests.workload.checker import curves, newest
+
+DOCKER = ROOT / "docker"
+COMPOSE = yaml.safe_load((DOCKER / "compose.yaml").read_text())
+
+
+def instruction(image, name):
+    text = (DOCKER / f"{image}.Dockerfile").read_text().replace("\\\n", "")
+    return re.findall(rf"^{name} (.*)", text, re.MULTILINE)[-1]
+
+
+@pytest.mark.slow
+def test_the_demo_reaches_its_accuracy_and_leaves_nothing_running(lab):
+    pc = lab.machine("pc")
+    output = pc.python(ROOT / "scripts/demo.py").wait(seconds=380)
+    assert float(re.search(r"^Result: val/accuracy (\S+)", output, re.MULTILINE)[1]) >= 0.88
+    assert "2 workers on 2 nodes" in output
+    assert (pc.folder / re.search(r"tensorboard --logdir (\S+)", output)[1]).is_dir()
+    assert not lab.survivors()
+
+
+def test_the_example_in_the_docs_trains(train_here):
+    page = (ROOT / "docs/tasks.md").read_text(encoding="utf-8")
+    for content, name in re.findall(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    train_here(*shlex.split(re.search(r"^python train/main.py (.*)", page, re.MULTILINE)[1]))
+    (run,) = Path("outputs/runs").iterdir()
+    assert curves(run)["val/accuracy"][-1][1] > 0.9
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_rdzv_knows_nothing_of_train_and_train_uses_only_public_names():
+    for path in (ROOT / "rdzv").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) (train|hydra|omegaconf)\b", path.read_text(), re.MULTILINE), path
+    for path in (ROOT / "train").rglob("*.py"):
+        assert not re.search(r"(from|import) rdzv\.", path.read_text()), path
+
+
+@pytest.mark.slow
+def test_the_wheel_does_the_same_job_outside_the_checkout(lab):
+    venv = lab.folder / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", lab.folder, ROOT], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    subprocess.run([*pip, "install", "--no-deps", "--target", packages, *lab.folder.glob("*.whl")], check=True)
+    # This lends torch and the rest, but not the link to the checkout, which is a .pth file there.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    lab.serve()
+    python, pc = venv / "bin/python", lab.machine("pc")
+    assert str(packages) in pc.start(python, "-c", "import train; print(train.__file__)").wait()
+    torchrun = [python, "-m", "torch.distributed.run", "--rdzv_backend=etcd", f"--rdzv_endpoint={lab.endpoint}"]
+    installed = pc.start(*torchrun, "--nnodes=2", "-m", "train.main", "trainer.steps=5")
+    checked_out = lab.machine("other").torchrun(ROOT / "train/main.py", "trainer.steps=5", nnodes=2)
+    installed.wait()
+    checked_out.wait()
+    assert newest(lab.mac.run_folder("fashion-*"))[0].position.step == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hadolint is installed on Linux only")
+def test_the_container_files_pass_real_tools():
+    subprocess.run([BIN / "hadolint", *DOCKER.glob("*.Dockerfile")], check=True)
+    schema = ["--builtin-schema", "vendor.compose-spec"]
+    subprocess.run([BIN / "check-jsonschema", *schema, DOCKER / "compose.yaml"], check=True)
+    if compose := shutil.which("docker-compose"):
+        subprocess.run([compose, "-f", DOCKER / "compose.yaml", "config", "--quiet"], check=True)
+    for image in ("coordinator", "node"):
+        assert instruction(image, "USER") == "1000:1000"
+        assert COMPOSE["services"][image]["volumes"]
+    assert not {"ports", "container_name"} & COMPOSE["services"]["node"].keys(), "these would stop --scale"
+    assert re.search(r'"(torch==.*?)"', (ROOT / "scripts/install.py").read_text())[1] in instruction("node", "RUN")
+
+
+@pytest.mark.slow
+def test_the_containers_commands_work_outside_a_container(lan):
+    def command(image):
+        words = json.loads(instruction(image, "ENTRYPOINT")) + COMPOSE["services"][image].get("command", [])
+        return [word.replace("coordinator:", f"{lan.mac.address}:") for word in words]
+
+    def is_healthy(machine, image):
+        check = machine.start(*json.loads(instruction(image, "HEALTHCHECK").partition("CMD")[2]))
+        check.wait("any")
+        return check.popen.returncode == 0
+
+    pc = lan.machine("pc")
+    assert not is_healthy(lan.mac, "coordinator")
+    assert not is_healthy(pc, "node")
+    lan.mac.start(*command("coordinator"))
+    until(lambda: is_healthy(lan.mac, "coordinator"), "a healthy coordinator")
+    node = pc.start(*command("node"), "trainer.steps=200")
+    until(lambda: is_healthy(pc, "node"), "a healthy node")
+    assert "has finished" in node.wait()

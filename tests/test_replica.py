@@ -1,0 +1,109 @@
+"""The Replica's public behaviour in one process, and its small parts."""
+
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import rdzv
+from rdzv.console import plain
+from rdzv.errors import GenerationBroken
+from rdzv.group.base import Alone
+from rdzv.group.gloo import GlooGroup
+from rdzv.group.transfer import broadcast_tensors
+from rdzv.replica import watchdog
+from tests.harness.processes import until
+
+
+@pytest.fixture
+def open_replica(tmp_path):
+    return lambda model, **more: rdzv.Replica({"model": model}, rdzv.Settings(directory=tmp_path, **more))
+
+
+def test_a_failed_step_comes_again_with_its_buffers_put_back(open_replica, monkeypatch):
+    faults = [True, False, False, True, False]
+
+    def gather(self, value):
+        if isinstance(value, list) and faults.pop(0):
+            raise GenerationBroken("a test")
+        return [value]
+
+    monkeypatch.setattr(Alone, "gather", gather)
+    model, seen = nn.BatchNorm1d(2), []
+    with open_replica(model, steps=3) as replica:
+        for step in replica.steps():
+            step.backward(model(torch.randn(4, 2)).sum())
+            seen.append((step.number, step.commit()))
+    assert seen == [(1, False), (1, True), (2, True), (3, False), (3, True)]
+    assert model.num_batches_tracked == 3
+
+
+def test_gradients_and_metrics_are_weighted_means(open_replica):
+    model = nn.Linear(1, 1, bias=False)
+    with open_replica(model, steps=1) as replica:
+        for step in replica.steps():
+            step.backward(model.weight.sum() * 2, weight=1, metrics={"some": 8})
+            step.backward(model.weight.sum() * 6, weight=3)
+            step.backward(model.weight.sum() * torch.nan, weight=0)
+            assert step.commit()
+    assert model.weight.grad.item() == 5
+    assert step.metrics["some"] == 8
+
+
+def test_an_fp16_overflow_repeats_the_step_with_a_smaller_scale(open_replica):
+    model, commits = nn.Linear(1, 1, bias=False), []
+    with open_replica(model, steps=1, loss_scaling=True) as replica:
+        for step in replica.steps():
+            step.backward(model.weight.half().float().sum() * 256)  # fp16 ends just below 256 * 256
+            commits.append(step.commit())
+    assert commits == [False, False, False, True]
+    assert model.weight.grad.item() == 256
+
+
+def test_a_loop_that_forgets_to_commit_is_told(open_replica):
+    with pytest.raises(rdzv.RdzvError, match="must call step"), open_replica(nn.Linear(1, 1), steps=1) as replica:
+        list(replica.steps())
+
+
+def test_a_loop_that_stops_early_is_saved(open_replica):
+    for expected in (1, 2):
+        with open_replica(nn.Linear(1, 1), steps=9) as replica:
+            step = next(replica.steps())
+            assert (step.number, step.commit()) == (expected, True)
+
+
+def test_groups_gather_long_values_and_send_any_tensor():
+    store, results = dist.HashStore(), {}
+    tensors = {"a": torch.rand(2, 3).T, "b": torch.tensor(True), "c": torch.ones(0), "d": torch.ones(3).bfloat16()}
+
+    def work(rank):
+        group = GlooGroup(store, rank, ["x", "y"], "127.0.0.1", lambda _: None)
+        results[rank] = group.gather("é" * 999 * rank), broadcast_tensors(group, 1, tensors if rank else None, [rank])
+        group.close()
+
+    threads = [threading.Thread(target=work, args=[rank]) for rank in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    gathered, (received, extra) = results[0]
+    assert (gathered, extra) == (["", "é" * 999], [1])
+    torch.testing.assert_close(received, tensors, rtol=0, atol=0)
+
+
+def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
+    monkeypatch.setattr(watchdog, "SHORTEST_DEADLINE_SECONDS", 0.3)
+    dog = watchdog.Watchdog(was_dropped=bool, run_has_ended=bool)
+    dog.begin("training")
+    dog.made_progress()
+    until(lambda: dog.is_overdue, "the deadline")
+    dog.begin("evaluating")
+    until(lambda: dog._seconds > 1, "a long first evaluation")
+    assert not dog.is_overdue
+    dog.close()
+
+
+def test_names_from_other_machines_cannot_steer_the_terminal():
+    assert plain("pc\x1b[2J\r\x9b\né") == "pc\\x1b[2J\\r\\x9b\né"

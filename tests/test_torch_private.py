@@ -1,0 +1,57 @@
+"""If a new torch fails here, rdzv/torch_private.py is the one file to mend."""
+
+import subprocess
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.agent.server import WorkerSpec, api
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing import api as multiprocessing_api
+
+from rdzv import torch_private
+
+
+def test_the_names_that_we_replace_exist():
+    assert callable(api._get_fq_hostname)
+    assert callable(multiprocessing_api._get_default_signal)
+    for method in ("_assign_worker_ranks", "_start_workers", "_monitor_workers", "_exit_barrier"):
+        assert callable(getattr(LocalElasticAgent, method))
+
+
+def test_the_agent_is_found_and_steered(tmp_path):
+    class Calling(LocalElasticAgent):
+        def call_the_handler(self):
+            return torch_private.Agent.calling()
+
+    spec = WorkerSpec("role", local_world_size=2, rdzv_handler=None, entrypoint="true", max_restarts=3)
+    real = Calling(spec, DefaultLogsSpecs(str(tmp_path)))
+    assert torch_private.Agent.calling() is None
+    agent = real.call_the_handler()
+    assert agent.restarts_left == 3
+    agent.number_workers(first_rank=3, world_size=6)
+    workers = real._assign_worker_ranks(None, 1, 2, spec)
+    assert [(each.local_rank, each.global_rank, each.world_size) for each in workers] == [(0, 3, 6), (1, 4, 6)]
+
+
+def test_gloo_binds_by_address():
+    tensor = torch.ones(2)
+    assert (
+        torch_private.gloo_group(dist.HashStore(), 0, 1, "127.0.0.1", timedelta(seconds=5)).allreduce([tensor]).wait()
+    )
+
+
+@pytest.mark.parametrize(("stock", "owner"), [("", "rdzv"), ("1", "torch")])
+def test_the_plugin_takes_the_name_etcd_and_loads_nothing_heavy(stock, owner, monkeypatch):
+    monkeypatch.setenv("RDZV_STOCK", stock)
+    script = """
+import sys
+from torch.distributed.elastic.rendezvous import rendezvous_handler_registry as handlers
+print(*(handlers._registry[name].__module__.split(".")[0] for name in ("etcd", "etcd-v3")))
+print(*sorted(name for name in sys.modules if name.startswith("rdzv")))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output == f"{owner} rdzv\nrdzv rdzv.torch_private rdzv.torchrun rdzv.torchrun.plugin\n"

@@ -1,0 +1,49 @@
+"""Judges a run by what it left in its folder. It knows nothing of the faults."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from rdzv.checkpoint.shelf import Shelf
+
+
+def curves(run_folder):
+    """Every (step, value) in the run's files, in the order written, so that a fold or a repeat shows."""
+    found = defaultdict(list)
+    for path in sorted((run_folder / "tensorboard").glob("*tfevents*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                text = value.tensor.string_val
+                found[value.tag].append((event.step, text[0].decode() if text else value.simple_value))
+    return found
+
+
+def newest(run_folder):
+    manifest = Shelf(run_folder / "checkpoints", pytest.fail).newest_whole()
+    assert manifest, f"no checkpoint in {run_folder}"
+    return manifest, load_file(run_folder / "checkpoints" / manifest.name / "model.safetensors")
+
+
+def check_weights(run_folder, job):
+    expected = job.plain_result()
+    manifest, weights = newest(run_folder)
+    assert manifest.position.step == job.steps
+    torch.testing.assert_close(weights, dict(expected.weights), rtol=0, atol=1e-9)
+    assert manifest.position.validation == pytest.approx(expected.validation, abs=1e-9)
+
+
+def check_curve(run_folder, job):
+    """A step's loss is a mean over its samples, so it is wrong if any was left out or counted twice."""
+    found = curves(run_folder)
+    assert [step for step, _ in found["train/loss"]] == list(range(1, job.steps + 1))
+    assert [loss for _, loss in found["train/loss"]] == pytest.approx(job.plain_result().losses, rel=1e-6)
+    evaluations = sorted({*range(job.eval_every, job.steps, job.eval_every), job.steps})
+    assert [step for step, _ in found["val/loss"]] == evaluations
+
+
+def check(run_folder, job):
+    check_weights(run_folder, job)
+    check_curve(run_folder, job)

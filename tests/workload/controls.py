@@ -1,0 +1,91 @@
+"""Lets a test steer and watch a worker through files in its working folder.
+
+`pace`: seconds that each step takes at least. `trap`: a place at which the worker then fails, once.
+`steps.log`: a line for each step that a worker commits.
+"""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+
+
+def read(name):
+    with suppress(FileNotFoundError):
+        return Path(name).read_text()
+    return ""
+
+
+def springs(place):
+    if read("trap") != place:
+        return False
+    with suppress(FileNotFoundError):
+        Path("trap").unlink()
+        print(f"TRAP {place}", flush=True)
+        return True
+    return False
+
+
+def die_at(place):
+    if springs(place):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def in_user_code(model):
+    if springs("hang"):
+        while not read("release"):
+            time.sleep(0.05)
+        Path("release").unlink()
+    if springs("slow"):
+        time.sleep(12)
+    if springs("corrupt"):
+        model.head.weight.data.mul_(1.5)
+    if read("trap") == "raise":
+        raise KeyError("a bug in the task")
+    if not model.training:
+        die_at("evaluation")
+
+
+def _wrap(owner, name, before=None, after=None):
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*arguments):
+        if before:
+            before(*arguments)
+        result = original(*arguments)
+        if after:
+            after(*arguments)
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+@cache
+def install():
+    from rdzv.checkpoint.snapshot import Snapshot
+    from rdzv.group.gloo import GlooGroup
+    from rdzv.membership.space import Space
+    from rdzv.replica.reduction import Reduction
+    from rdzv.sync.exact import ExactSync
+
+    def place(number, is_evaluation):
+        return f"{'evaluation' if is_evaluation else 'step'} {number}"
+
+    def before_commit(reduction, number, is_evaluation, *_):
+        time.sleep(float(read("pace") or 0))
+        die_at(f"before {place(number, is_evaluation)}")
+
+    def after_commit(reduction, number, is_evaluation, *_):
+        die_at(f"after {place(number, is_evaluation)}")
+        if not is_evaluation:
+            with open("steps.log", "a") as log:
+                log.write(f"{number} {reduction._group.size} {os.getpid()} {time.time()}\n")
+
+    _wrap(Reduction, "run", before_commit, after_commit)
+    _wrap(ExactSync, "start", after=lambda *_: die_at("reduction"))
+    _wrap(Space, "exchange", after=lambda *_: die_at("regroup"))
+    _wrap(GlooGroup, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
+    _wrap(Snapshot, "write", after=lambda *_: die_at("save"))
