@@ -69,7 +69,7 @@ def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_text_as_text(
         return response.json() if response.status == 200 else []
 
     def shown():
-        return [(step, value) for _, step, value in get("scalars/scalars?run=mine&tag=loss")]
+        return [(step, value) for _, step, value in get("scalars/scalars?run=mine/tensorboard&tag=loss")]
 
     port = free_port()
     assert f"http://localhost:{port}" in lab.serve(f"--tensorboard-port={port}", tensorboard=True).output
@@ -80,5 +80,5 @@ def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_text_as_text(
     file.add(batch([4], 2.0, recipe="b"))
     file.add(Batch(worker="w", recipe="b", points=[("samples", 4, "# <b>x</b>\n```\n[a](b)", 1.0)]))
     until(lambda: shown() == [(1, 1), (2, 1), (3, 1), (4, 2)], lambda: f"the new curve, not {shown()}")
-    (text,) = until(lambda: get("text/text?run=mine&tag=samples"), "the text")
+    (text,) = until(lambda: get("text/text?run=mine/tensorboard&tag=samples"), "the text")
     assert "# &lt;b&gt;x&lt;/b&gt;\n```\n[a](b)" in text["text"]

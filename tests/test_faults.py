@@ -149,16 +149,18 @@ def test_a_hung_worker_is_named_and_dropped_but_a_slow_start_is_not(lan):
     trains(a, workers=1)
     (b.folder / "release").write_text("yes")
     trains(b, workers=2)
-    run.finish(a, b)
+    arm(b, "hang")  # this time for good
+    run.finish(a)
+    assert "The others went on without it" in run.nodes[b].wait("failure")
     assert_undisturbed(a)
 
 
-def test_a_slow_link_is_no_fault(lan):
+def test_a_slow_link_is_no_fault_even_with_an_upload_on_it(lan):
     for name in "ab":
         lan.machine(name).port.limit("10mbit")
-    job = Job(steps=2, ballast=700_000)  # each sum takes longer than a lease lasts
+    job = Job(steps=3, ballast=400_000)  # each sum takes longer than a lease lasts
     lan.serve()
-    for node in [job.start(lan.machine(name), nnodes=2) for name in "ab"]:
+    for node in [job.start(lan.machine(name), "checkpoint.every_seconds=0", nnodes=2) for name in "ab"]:
         assert "Regrouping" not in node.wait()
     check(lan.mac.run_folder(), job)
 
@@ -188,7 +190,7 @@ def test_two_histories_become_one(lan):
     run.finish(a, b)
 
 
-@pytest.mark.parametrize("place", ["before evaluation 500", "after evaluation 500"])
+@pytest.mark.parametrize("place", ["before step 500", "after evaluation 500"])
 def test_a_death_at_the_very_end(lab, place):
     run = Run(lab, "ab")
     a, b = run.machines

@@ -1,5 +1,6 @@
 """Starting Hydra, and turning its complaints into one clear message."""
 
+import argparse
 import difflib
 import os
 import re
@@ -26,6 +27,8 @@ CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parent / "conf"
 def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
     sys.path.insert(0, str(Path.cwd()))  # a user's task may lie in the working folder
     os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints errors itself, and torchrun never hears of them
+    # Python 3.14 checks that each help text is a string, and one of Hydra's is not.
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined, unused-ignore]
     sys.argv[1:] = map(_quoted_if_needed, sys.argv[1:])
     failures: list[Exception] = []
 

@@ -9,7 +9,7 @@ PACE = 0.15
 class Cluster:
     def __init__(self, lab, faults):
         self.lab = lab
-        self.job = Job(steps=400 + 100 * faults, eval_every=10)
+        self.job = Job(steps=500 + 30 * faults, eval_every=10)
         self.pcs = [lab.machine(name) for name in "abc"]
         self.nodes = {}
         self.start_everything()

@@ -14,6 +14,8 @@ from tests.workload.toy import Model, Points
 from train.order import Order
 from train.seeds import reseed
 
+torch.set_num_threads(1)  # tiny models only lose by more, and badly so beside other processes
+
 
 class Result(NamedTuple):
     weights: dict
