@@ -11,7 +11,6 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -62,8 +61,8 @@ class EventFile:
         outdated = sorted(self._folder.glob(f"{_PREFIX}*.rdzv.*"))
         newest = outdated.pop() if outdated else None
         for path in outdated:
-            with suppress(OSError):  # on Windows, TensorBoard holds it open
-                path.unlink()
+            if path.stat().st_size:
+                path.write_bytes(b"")  # not removed: a running TensorBoard never gets past a file that is gone
         if newest != self._path:
             self._path, self._known_bytes = newest, 0
             self._steps.clear()

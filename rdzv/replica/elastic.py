@@ -75,12 +75,13 @@ class ElasticCluster(Cluster):
                 self._worker.on_long_wait()
 
         while generation := self._session.next_generation(self._last_call_over, self._has_no_more_to_do, on_wait):
+            blamed = self._session.member.blames.keys()
             try:
                 return self._connect(generation)
             except GenerationBroken as error:
                 self.abandon()
-                if error.__cause__:
-                    say(f"Could not form a group, and will try again: {error}")
+                if error.__cause__ or self._session.member.blames.keys() - blamed:
+                    say(f"Regrouping again: {error}.")
         return None
 
     def abandon(self) -> None:
