@@ -32,11 +32,19 @@ def gloo_group(store: "dist.Store", rank: int, size: int, address: str, timeout:
     return gloo(store, rank, size, options)
 
 
-def stop_workers_with_sigterm() -> None:
-    """On Windows torch sends CTRL_C_EVENT, which also kills the agent."""
+def mend_windows_signals() -> None:
+    """torch stops a worker with CTRL_C_EVENT, which also kills the agent, and passes on SIGINT, which raises."""
     from torch.distributed.elastic.multiprocessing import api
+    from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+    close = SubprocessHandler.close
+
+    def close_unless_ctrl_c(self: SubprocessHandler, death_sig: signal.Signals | None = None) -> None:
+        if death_sig != signal.SIGINT:  # the console has told the worker already, which now needs time to save
+            close(self, death_sig)
 
     api._get_default_signal = lambda: signal.SIGTERM
+    SubprocessHandler.close = close_unless_ctrl_c  # type: ignore[method-assign]
 
 
 def skip_name_lookups() -> None:

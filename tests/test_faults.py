@@ -96,6 +96,18 @@ def test_ctrl_c_leaves_after_the_step_and_the_last_one_out_saves(lab):
     run.finish(a)
 
 
+def test_a_second_ctrl_c_does_not_wait_for_the_step_but_still_saves(lab):
+    run = Run(lab, "a")
+    (a,) = run.machines
+    arm(a, "hang")
+    run.nodes[a].expect("TRAP hang")
+    run.nodes[a].ctrl_c()
+    run.nodes[a].expect("Leaving after this step")
+    run.nodes[a].ctrl_c()
+    assert "Traceback" not in run.nodes[a].wait("failure")
+    assert newest(lab.mac.run_folder())[0].position.step == commits(a)[-1].step
+
+
 def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):
     run = Run(lan, "abc", "checkpoint.every_seconds=1")
     a, b, c = run.machines

@@ -29,7 +29,10 @@ def test_every_epoch_uses_every_sample_once(order, epoch):
 def test_the_micro_batch_size_only_cuts_the_batch(order, step, micro_batch):
     other = Order(order.samples, order.global_batch, micro_batch, order.seed)
     assert samples(other, step) == samples(order, step)
-    assert all(1 <= len(piece.indices) <= micro_batch for piece in other.pieces(step))
+    *sizes, last = [len(piece.indices) for piece in other.pieces(step)]
+    assert set(sizes) <= {micro_batch}
+    assert last <= micro_batch + 1
+    assert last > 1 or not sizes or micro_batch == 1
 
 
 @given(st.integers(0, 40), st.integers(1, 12))

@@ -74,6 +74,21 @@ def test_a_loop_that_stops_early_is_saved(open_replica):
             assert (step.number, step.commit()) == (expected, True)
 
 
+def test_an_exception_after_an_evaluation_loses_nothing_and_sparse_buffers_are_kept(open_replica):
+    def build(scale):
+        model = nn.Linear(1, 1)
+        model.register_buffer("edges", (scale * torch.eye(3)).to_sparse())
+        return model
+
+    with pytest.raises(KeyError), open_replica(build(2), steps=9, evaluate_every=2) as replica:
+        for step in replica.steps():
+            if step.commit() and step.is_evaluation:
+                raise KeyError
+    with open_replica(model := build(1), steps=9, evaluate_every=2) as replica:
+        assert next(replica.steps()).number == 3
+    assert model.edges.to_dense().trace() == 6
+
+
 def test_groups_gather_long_values_and_send_any_tensor():
     store, results = dist.HashStore(), {}
     tensors = {"a": torch.rand(2, 3).T, "b": torch.tensor(True), "c": torch.ones(0), "d": torch.ones(3).bfloat16()}

@@ -1,9 +1,12 @@
 """Every config composes, and every mistake gets a message that names it."""
 
+import pickle
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import hydra
+import numpy as np
 import pytest
 import torch
 
@@ -12,8 +15,10 @@ from rdzv.addresses import Endpoint, parse_endpoints
 from tests.workload.checker import newest
 from tests.workload.job import Job
 from train.config import Config
+from train.devices import Hardware
 from train.hydra_app import CONF
-from train.identity import _is_local
+from train.identity import _fingerprint, _is_local
+from train.task import CheckedTask
 
 TOY = Job(steps=5).overrides()
 
@@ -30,6 +35,8 @@ def test_every_config_composes(choice):
     ("overrides", "message"),
     [
         (["trainer.stpes=3"], "Did you mean trainer.steps?"),
+        (["lr=0.1"], "Did you mean optimizer.lr?"),
+        (["+lr=0.1"], "lr has no effect"),
         (["tsak=text"], "Did you mean task?"),
         (["task=fashoin"], "There is no task called 'fashoin'. Choose from: fashion, text"),
         (["steps"], "key=value"),
@@ -95,10 +102,38 @@ def test_sgd_and_a_task_without_validation_data(train_here):
         ("task.backbone", "timm/resnet18", False),
         ("task.profile", "wide", False),
         ("task.drop_path", 0.1, False),
+        ("task.drop_path", [0.1, 0.2], False),
+        ("task.pos_encoding", "sin", False),
+        ("task.pattern", "\\w+", False),
     ],
 )
 def test_what_counts_as_local_to_a_machine(key, value, is_local):
     assert _is_local(key, value) == is_local
+
+
+def test_a_fingerprint_sees_data_but_not_its_place_or_its_own_randomness(capsys):
+    def dataset(value, path):
+        return [(SimpleNamespace(x=np.array([value])), path)]
+
+    assert _fingerprint(dataset(1, "/home/a.png")) == _fingerprint(dataset(1, "D:\\a.png"))
+    assert _fingerprint(dataset(1, "/home/a.png")) != _fingerprint(dataset(2, "/home/a.png"))
+
+    class Noisy(list):
+        def __getitem__(self, index):
+            return np.random.default_rng().random()
+
+    assert _fingerprint(Noisy([0])) == _fingerprint(Noisy([0]))
+    assert "randomness of its own" in capsys.readouterr().err
+
+
+def test_a_task_without_loader_hooks_need_not_be_picklable():
+    task = CheckedTask(SimpleNamespace(**dict.fromkeys(["build_model", "build_data", "loss"], lambda: None)))
+    assert pickle.loads(pickle.dumps([task.collate, task.batch_weight]))[0]([1, 2]).tolist() == [1, 2]
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
+    moved = Hardware(torch.device("meta"), "fp64", 0).move(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))
+    assert (moved.data.is_meta, moved.data.dtype, moved.batch_sizes.is_cpu) == (True, torch.float64, True)
 
 
 def test_endpoints_as_people_type_them():

@@ -1,5 +1,6 @@
 """If a new torch fails here, rdzv/torch_private.py is the one file to mend."""
 
+import signal
 import subprocess
 import sys
 from datetime import timedelta
@@ -11,6 +12,7 @@ from torch.distributed.elastic.agent.server import WorkerSpec, api
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing import api as multiprocessing_api
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
 from rdzv import torch_private
 
@@ -35,6 +37,16 @@ def test_the_agent_is_found_and_steered(tmp_path):
     agent.number_workers(first_rank=3, world_size=6)
     workers = real._assign_worker_ranks(None, 1, 2, spec)
     assert [(each.local_rank, each.global_rank, each.world_size) for each in workers] == [(0, 3, 6), (1, 4, 6)]
+
+
+def test_on_windows_ctrl_c_is_not_passed_on_and_workers_are_stopped_with_sigterm(monkeypatch):
+    sent = []
+    monkeypatch.setattr(SubprocessHandler, "close", lambda _, death_sig: sent.append(death_sig))
+    monkeypatch.setattr(multiprocessing_api, "_get_default_signal", None)
+    torch_private.mend_windows_signals()
+    for death_sig in (signal.SIGINT, multiprocessing_api._get_default_signal()):
+        SubprocessHandler.close(None, death_sig=death_sig)
+    assert sent == [signal.SIGTERM]
 
 
 def test_gloo_binds_by_address():

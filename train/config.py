@@ -64,6 +64,9 @@ class Config(Section):
     def check(composed: DictConfig) -> "Config":
         try:
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            for key in values.keys() - Config.model_fields.keys():
+                if f"${{{key}" not in OmegaConf.to_yaml(composed):
+                    raise rdzv.RdzvError(f"{key} has no effect, as no setting refers to it. --help lists the settings.")
             chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
             return Config.model_validate({**values, "task_name": str(chosen or "task").rpartition("/")[2]})
         except OmegaConfBaseException as error:

@@ -69,7 +69,9 @@ def _explain(error: Exception) -> str:
         return f"There is no {group} called {name!r}. Choose from: {', '.join(error.options)}."
     if mistyped := re.match(r"Could not override '([^']+)'\.\nTo append", message):
         key = mistyped[1]
-        close = difflib.get_close_matches(key, sorted(_known_keys() - {key}), n=1)
+        known = sorted(_known_keys() - {key})
+        same_ending = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
+        close = same_ending or difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
         return f"There is no setting {key} in this configuration. {hint} (To add a new key, write +{key}=...)"
     return message.partition("\nSee https://")[0] + "\nSettings are written key=value; --help lists them."

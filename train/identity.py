@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,11 @@ from train.task import CheckedTask
 
 MOST_SAMPLES = 4096
 MOST_BYTES = 16 << 20
+MOST_DEPTH = 4  # a sample may point back at its dataset
 
-_LOCAL_KEY = re.compile(r"(.*[._])?(paths?|dirs?|directory|root|files?|filename|folder|encoding|device|workers)")
-_ANCHORED_PATH = re.compile(r"([A-Za-z]:[\\/]|~?[\\/]|\.\.?[\\/]).+")
+_MACHINE_KEY = re.compile(r"(.*\.)?(encoding|device|(num_|loader_)?workers)")
+_PATH_KEY = re.compile(r"(.*[._])?(paths?|dirs?|directory|root|files?|filename|folder)")
+_ANCHORED_PATH = re.compile(r"([A-Za-z]:[\\/]|/|\\\\|(~|\.\.?)[\\/])\w.*")
 
 
 def replica_settings(
@@ -53,13 +54,17 @@ def replica_settings(
 
 def _is_local(key: str, value: Any) -> bool:
     """Where the data lies differs between machines. What it holds is compared by its fingerprint."""
-    if _LOCAL_KEY.fullmatch(key) and (key.endswith(("workers", "device")) or not isinstance(value, int | float)):
+    if _MACHINE_KEY.fullmatch(key):
         return True
     if isinstance(value, list):
         return any(_is_local(key, item) for item in value)
-    if not isinstance(value, str) or key.endswith("_target_"):
-        return False
-    return bool(_ANCHORED_PATH.fullmatch(value) or (re.search(r"\w[\\/.]\w", value) and os.path.exists(value)))
+    if _PATH_KEY.fullmatch(key):
+        return value is None or isinstance(value, str)
+    return isinstance(value, str) and _is_path(value)
+
+
+def _is_path(text: str) -> bool:
+    return bool(_ANCHORED_PATH.fullmatch(text) or (re.search(r"\w[\\/.]\w", text) and os.path.exists(text)))
 
 
 def _same_number(value: Any) -> Any:
@@ -67,10 +72,20 @@ def _same_number(value: Any) -> Any:
 
 
 def _fingerprint(dataset: Any) -> str:
-    """Hashes samples from all over the dataset, as many as a second or so allows."""
-    size = len(dataset)
+    first = _hash_samples(dataset, 16)
+    if first != _hash_samples(dataset, 16):
+        rdzv.say(
+            f"Warning: {type(dataset).__name__} has randomness of its own, so the result depends on the machines, "
+            "and only its length is compared between them. Draw from torch, random or numpy.random instead."
+        )
+        return f"{len(dataset)} samples"
+    return f"{len(dataset)} samples ({_hash_samples(dataset, MOST_SAMPLES)})"
+
+
+def _hash_samples(dataset: Any, most: int) -> str:
+    """Takes them from all over the dataset."""
     hasher, hashed = hashlib.sha256(), 0
-    indices = np.linspace(0, size - 1, min(size, MOST_SAMPLES)).round().astype(int)
+    indices = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
     for index in np.random.RandomState(0).permutation(indices).tolist():
         reseed("fingerprint", index)
         for part in _parts(dataset[index]):
@@ -78,23 +93,22 @@ def _fingerprint(dataset: Any) -> str:
             hashed += len(part)
         if hashed > MOST_BYTES:
             break
-    return f"{size} samples ({hasher.hexdigest()[:8]})"
+    return hasher.hexdigest()[:8]
 
 
-def _parts(sample: Any) -> Iterator[bytes]:
+def _parts(sample: Any, depth: int = 0) -> Iterator[bytes]:
     if isinstance(sample, str):
-        yield sample.encode(errors="replace")
+        yield b"" if _is_path(sample) else sample.encode(errors="replace")
     elif isinstance(sample, bytes):
         yield sample
-    elif isinstance(sample, Mapping) or is_dataclass(sample):
-        items = sample if isinstance(sample, Mapping) else vars(sample)
-        yield from _parts([value for key, value in items.items() if not _LOCAL_KEY.fullmatch(str(key))])
-    elif isinstance(sample, list | tuple):
-        for item in sample:
-            yield from _parts(item)
     elif isinstance(sample, torch.Tensor):
         # Rounded, since processors differ in the last bit of a computed float.
         values = sample.detach().to_dense().cpu()
-        yield ((values.bfloat16().view(torch.int16) if values.is_floating_point() else values).numpy().tobytes())
-    elif (array := np.asarray(sample)).dtype.kind in "biuf":
-        yield from _parts(torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int64)))
+        yield (values.bfloat16().view(torch.int16) if values.is_floating_point() else values).numpy().tobytes()
+    elif isinstance(sample, int | float) or hasattr(sample, "__array_interface__"):  # also PIL's images
+        if (array := np.asarray(sample)).dtype.kind in "biuf":
+            yield from _parts(torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int64)))
+    elif depth < MOST_DEPTH:
+        fields = sample if isinstance(sample, Mapping) else getattr(sample, "__dict__", {})
+        for item in sample if isinstance(sample, list | tuple) else fields.values():
+            yield from _parts(item, depth + 1)

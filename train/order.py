@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from math import ceil
 
 import numpy as np
@@ -43,10 +44,10 @@ class Order:
         order = _shuffled(self.samples, derive(*place)) if self.shuffle else np.arange(self.samples)
         start = index * self.global_batch
         end = start + self.samples_in(step)
-        return [
-            Piece(place, first, order[first : min(first + self.micro_batch, end)].tolist())
-            for first in range(start, end, self.micro_batch)
-        ]
+        cuts = list(range(start, end, self.micro_batch))
+        if self.micro_batch > 1 and len(cuts) > 1 and cuts[-1] == end - 1:
+            cuts.pop()  # BatchNorm refuses a single sample, so that one joins the micro-batch before
+        return [Piece(place, first, order[first:last].tolist()) for first, last in pairwise([*cuts, end])]
 
 
 @lru_cache(maxsize=2)

@@ -23,13 +23,18 @@ class Task(Protocol):
 
 
 class Hooks:
-    """The methods that a task may also have, and what happens when it has not."""
+    """The methods that a task may also have, and what happens when it has not.
 
-    def collate(self, samples: list[Any]) -> Any:
+    The first two go to the loader processes. They are static, so that they do not take the task along.
+    """
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
         """Make a micro-batch of samples."""
         return default_collate(samples)
 
-    def batch_weight(self, batch: Any) -> float | None:
+    @staticmethod
+    def batch_weight(batch: Any) -> float | None:
         """What the loss is a mean over, such as tokens. None: the samples."""
         return None
 

@@ -142,6 +142,10 @@ def _by_number(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+        entries = value.to_sparse().coalesce()
+        parts = [entries.indices(), entries.values(), list(value.shape), str(value.layout).removeprefix("torch.")]
+        return {"sparse": _encode(parts, path, tensors)}
     if isinstance(value, torch.Tensor):
         tensors[path] = value.detach()
         return {"tensor": path}
@@ -169,6 +173,10 @@ def _decode(value: Any, tensors: Mapping[str, torch.Tensor], copy: bool) -> Any:
         case {"dict": items} | {"counter": items}:
             decoded = {_decode(key, tensors, copy): _decode(item, tensors, copy) for key, item in items}
             return Counter(decoded) if "counter" in value else decoded
+        case {"sparse": parts}:
+            indices, values, shape, layout = _decode(parts, tensors, copy=True)
+            entries = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+            return entries.to_sparse(layout=getattr(torch, layout))
         case {"tuple": items}:
             return tuple(_decode(item, tensors, copy) for item in items)
         case list():

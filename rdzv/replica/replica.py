@@ -123,7 +123,7 @@ class Replica:
             self._cluster.close()  # first, so that the others need not wait while we save
             if self._step and not self._outcome:
                 self._reduction.roll_back()
-            update_was_cut_short = error is not None and self._step is not None and self._outcome is not None
+            update_was_cut_short = bool(error and self._step and self._outcome and not self._step.is_evaluation)
             if not (self._others_go_on or update_was_cut_short):
                 self._save()
                 self._deliver(deadline=time.monotonic() + LEAVER_UPLOAD_SECONDS)
@@ -284,6 +284,7 @@ class Replica:
             say(f"Run {self.run} has finished, at step {self.steps_done}.")
         else:
             say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
+            say("This etcd remembers that, so to start over, give the run another name.")
 
     def _deliver(self, deadline: float | None) -> bool:
         """Wait until the coordinator has everything. Without a deadline, only Ctrl-C ends the wait early."""

@@ -1,9 +1,13 @@
 """Ctrl-C as a request to leave after the present step."""
 
+import os
 import signal
 import threading
+from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+from rdzv import console
 
 
 class LeaveRequest:
@@ -27,6 +31,9 @@ class LeaveRequest:
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT == self.signal:
-            raise KeyboardInterrupt  # the second Ctrl-C does not wait
+        if self.signal == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C, which torchrun passes on as SIGTERM, does not wait
         self.signal = number
+        if number == signal.SIGINT and not console.muted:
+            with suppress(OSError):  # not `say`: we may have interrupted it
+                os.write(2, b"Leaving after this step. Ctrl-C again stops at once.\n")

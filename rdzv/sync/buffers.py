@@ -10,7 +10,9 @@ from rdzv.group.transfer import broadcast_tensors
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._names = sorted(dict(model.named_buffers()).keys() & model.state_dict().keys())
+        # Sparse ones, such as a graph's edges, are taken to be constant.
+        dense = {name for name, buffer in model.named_buffers() if buffer.layout == torch.strided}
+        self._names = sorted(dense & model.state_dict().keys())
         self._before: dict[str, torch.Tensor] = {}
 
     def remember(self) -> None:
