@@ -44,10 +44,11 @@ class Hardware:
 
     def move(self, batch: Any) -> Any:
         if isinstance(batch, torch.Tensor):
-            dtype = torch.float64 if self._widens(batch) else None
+            dtype = torch.float64 if self.precision == "fp64" and batch.is_floating_point() else None
             return batch.to(self.device, dtype, non_blocking=self.device.type == "cuda")
-        if isinstance(batch, PackedSequence):  # a tuple, of which one part must stay on the CPU
-            return (batch.double() if self._widens(batch.data) else batch).to(self.device)
+        if isinstance(batch, PackedSequence):
+            data, sizes, *orders = batch
+            return PackedSequence(self.move(data), sizes, *map(self.move, orders))  # sizes must stay on the CPU
         if isinstance(batch, Mapping):
             moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
             moved.update({key: self.move(value) for key, value in batch.items()})
@@ -58,9 +59,6 @@ class Hardware:
         if is_dataclass(batch) and not isinstance(batch, type):
             return replace(batch, **{f.name: self.move(getattr(batch, f.name)) for f in fields(batch) if f.init})
         return batch.to(self.device) if hasattr(batch, "to") else batch
-
-    def _widens(self, tensor: torch.Tensor) -> bool:
-        return self.precision == "fp64" and tensor.is_floating_point()
 
 
 def _device(name: str, precision: Precision) -> torch.device:
