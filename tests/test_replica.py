@@ -117,6 +117,10 @@ def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
     dog.begin("evaluating")
     until(lambda: dog._seconds > 1, "a long first evaluation")
     assert not dog.is_overdue
+    newcomers = [
+        watchdog.Activity(*each, 600, True) for each in [("training", 99), ("training", 130), ("updating", 130)]
+    ]
+    assert [dog.is_hung(each) for each in newcomers] == [False, True, False]
     dog.close()
 
 

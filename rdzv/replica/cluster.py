@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rdzv.group.base import Alone, Group
 from rdzv.hub.client import Hub
 from rdzv.identity import Identity
+from rdzv.replica.watchdog import Watchdog
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Worker:
 
     identity: Identity
     outcome: str  # names this run at this length
-    is_hung: Callable[[], bool]
+    watchdog: Watchdog
     is_leaving: Callable[[], bool]
     on_long_wait: Callable[[], None]
 

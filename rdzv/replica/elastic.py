@@ -42,7 +42,6 @@ class ElasticCluster(Cluster):
         # With a hub, its checkpoint tells whether an earlier run is complete. The user may have removed that run.
         earlier = self._board.view("workers").generation
         self._outdated_end = earlier.id if self.hub and earlier and earlier.state == "finished" else None
-        self._prober = Prober()
         self._peers: dict[str, Member] = {}
         self._abandoned: str | None = None
         self._closed = threading.Event()
@@ -51,7 +50,8 @@ class ElasticCluster(Cluster):
         self._worker = worker
         launch, id_ = self._launch, new_id()
         address = addresses.own_address(self._board.etcd.endpoint.host)
-        self._responder = Responder(id_, address, lambda: (worker.is_hung(), self._abandoned))
+        self._responder = Responder(id_, address, lambda: (worker.watchdog.activity(), self._abandoned))
+        self._prober = Prober(worker.watchdog.is_hung)
         # Gloo's transport on Linux cannot talk to the one on Windows and macOS; both sides would just time out.
         system = {"system": "Linux or WSL2" if sys.platform == "linux" else "Windows or macOS"}
         member = Member(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rdzv.addresses import Endpoint
+from rdzv.replica.watchdog import Activity
 
 INTERVAL_SECONDS = 0.2
 TIMEOUTS_SECONDS = (1, 1, 2, 3, 4)  # they grow, as a crowded link answers late; then the peer is unreachable
@@ -28,8 +29,8 @@ class Finding:
 
 
 class Responder:
-    def __init__(self, member_id: str, address: str, status: Callable[[], tuple[bool, str | None]]) -> None:
-        """`status` says whether this worker is hung, and which generation it abandoned last."""
+    def __init__(self, member_id: str, address: str, status: Callable[[], tuple[Activity, str | None]]) -> None:
+        """`status` says what this worker is doing, and which generation it abandoned last."""
         self._id = member_id
         self._status = status
         # On every adapter: a worker on the coordinator's machine knows itself only as loopback.
@@ -49,7 +50,8 @@ class Responder:
 
 
 class Prober:
-    def __init__(self) -> None:
+    def __init__(self, is_hung: Callable[[Activity], bool]) -> None:
+        self._is_hung = is_hung
         self._findings: dict[str, Finding] = {}
         self._asking: set[str] = set()
 
@@ -69,7 +71,8 @@ class Prober:
         timeout = TIMEOUTS_SECONDS[min(silences, len(TIMEOUTS_SECONDS) - 1)]
         try:
             with socket.create_connection(endpoint, timeout) as connection:
-                answerer, hung, abandoned = json.loads(connection.recv(1024))
+                answerer, activity, abandoned = json.loads(connection.recv(1024))
+            hung = self._is_hung(Activity(*activity))
             finding = Finding("gone" if answerer != member_id else "hung" if hung else "well", asked_at, abandoned)
         except ConnectionRefusedError:
             finding = Finding("gone", asked_at)

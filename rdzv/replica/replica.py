@@ -153,7 +153,7 @@ class Replica:
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
         outcome = digest([folder.name, identity.fixed, settings.steps])
-        cluster.enter(Worker(identity, outcome, lambda: self._watchdog.is_overdue, self._leave.__bool__, self._save))
+        cluster.enter(Worker(identity, outcome, self._watchdog, self._leave.__bool__, self._save))
         opened.callback(cluster.close)
         self._leave.listen()
         opened.callback(self._leave.close)

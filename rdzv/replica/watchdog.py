@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from rdzv import console
 from rdzv.failures import Failure
@@ -13,10 +13,21 @@ from rdzv.failures import Failure
 TICK_SECONDS = 0.25
 SLACK = 10  # times the longest seen
 SHORTEST_DEADLINE_SECONDS = 10.0
-FIRST_DEADLINE_SECONDS = 600.0  # a first time may compile, start loaders or fill caches
+# A first time may compile, start loaders or fill caches.
+SHORTEST_FIRST_DEADLINE_SECONDS = 120.0  # when a peer has done the same, and can judge
+FIRST_DEADLINE_SECONDS = 600.0
 DEADLINES_BEFORE_EXIT = 6
 
 Work = Literal["training", "updating", "evaluating", "reporting"]
+
+
+class Activity(NamedTuple):
+    """What a worker's own code is doing, as told to its peers."""
+
+    work: Work | None
+    seconds: float
+    deadline: float
+    is_first_time: bool
 
 
 class Watchdog:
@@ -49,6 +60,15 @@ class Watchdog:
     @property
     def is_overdue(self) -> bool:
         return self._seconds > self._deadline()
+
+    def activity(self) -> Activity:
+        return Activity(self._work, self._seconds, self._deadline(), self._work not in self._first)
+
+    def is_hung(self, peer: Activity) -> bool:
+        """A peer that does something for the first time has learnt no deadline, so our first time sets it."""
+        if peer.is_first_time and peer.work in self._first:
+            return peer.seconds > max(SHORTEST_FIRST_DEADLINE_SECONDS, SLACK * self._first[peer.work])
+        return peer.seconds > peer.deadline
 
     def close(self) -> None:
         self._closed.set()

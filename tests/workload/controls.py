@@ -34,7 +34,7 @@ def die_at(place):
 
 
 def in_user_code(model):
-    if springs("hang"):
+    if model.training and springs("hang"):  # a first evaluation gets minutes
         while not read("release"):
             time.sleep(0.05)
         Path("release").unlink()
