@@ -35,7 +35,7 @@ def _meet(session: Session, size: int) -> None:
         generation = session.next_generation(lambda: len(session.view.members) >= size, bool, lambda _: None)
         assert generation is not None
         try:
-            Space(session, generation, partial(session.check_forming, generation)).exchange(b"ready")
+            Space(session, generation, partial(session.check_forming, generation)).exchange("ready")
         except GenerationBroken:
             continue
         assert len(generation.members) == size

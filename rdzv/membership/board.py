@@ -19,7 +19,7 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 class Board:
-    """The keys, for each role: `ROLE/members/ID`, `ROLE/generation` and `ROLE/space/GENERATION/KEY`."""
+    """The keys, for each role: `ROLE/members/ID`, `ROLE/generation` and `ROLE/roll-call/GENERATION`."""
 
     def __init__(self, etcd: Etcd, rdzv_id: str) -> None:
         self.etcd = etcd

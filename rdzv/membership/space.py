@@ -1,11 +1,18 @@
-"""A generation's own keys, through which its members find each other."""
+"""A generation's own keys, through which its members find each other.
 
-from collections.abc import Callable
-from contextlib import suppress
+They lie outside the keys that every member watches, or each write would cost etcd a message for each member.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rdzv.errors import GenerationBroken, Unreachable
 from rdzv.membership.records import Generation
 from rdzv.membership.session import POLL_SECONDS, Session
+
+FIRST_POLL_SECONDS = 0.004
 
 
 class Space:
@@ -15,29 +22,53 @@ class Space:
         self._session = session
         self._board = session.board
         self._generation = generation
-        self._folder = f"{session.role}/space/{generation.id}/"
+        self._prefix = f"/space{self._board.prefix}{session.role}/{generation.id}/"
         self._check = check
-        if generation.parent and generation.members[0] == session.member.id:
-            with suppress(Unreachable):
-                self._board.etcd.delete(f"{self._board.prefix}{session.role}/space/{generation.parent}/")
+        self._seen: dict[str, bytes] = {}
 
     def set(self, key: str, value: bytes) -> None:
-        try:
-            self._board.etcd.put(self._board.prefix + self._folder + key, value, self._session.lease)
-        except Unreachable as error:
-            raise GenerationBroken("etcd did not answer") from error
+        """The key goes when this member does."""
+        with _needing_etcd():
+            self._board.etcd.put(self._prefix + key, value, self._session.lease)
 
     def peek(self, key: str) -> bytes | None:
-        entry = self._board.entry(self._folder + key)
-        return entry.value if entry else None
+        if key not in self._seen:
+            with _needing_etcd():
+                entries = self._board.etcd.read(self._prefix)[0]
+            self._seen |= {name.removeprefix(self._prefix): entry.value for name, entry in entries.items()}
+        return self._seen.get(key)
 
     def get(self, key: str) -> bytes:
+        delay = FIRST_POLL_SECONDS
         while (value := self.peek(key)) is None:
             self._check()
-            self._board.wait_for_change(POLL_SECONDS)
+            time.sleep(delay)
+            delay = min(2 * delay, POLL_SECONDS)
         return value
 
-    def exchange(self, value: bytes) -> list[bytes]:
-        """Every member's value, in rank order. It also proves that all of them have turned up."""
-        self.set(f"from/{self._session.member.id}", value)
-        return [self.get(f"from/{id_}") for id_ in self._generation.members]
+    def exchange(self, value: str) -> list[str]:
+        """Every member's value, in rank order, which proves that all have turned up. The first collects them."""
+        generation, me = self._generation, self._session.member.id
+        roll_calls = f"{self._session.role}/roll-call/"
+        if me == generation.members[0]:
+            values = [value] + [self.get(f"from/{id_}").decode() for id_ in generation.members[1:]]
+            with _needing_etcd():
+                etcd, watched = self._board.etcd, self._board.prefix + roll_calls
+                etcd.put(watched + generation.id, json.dumps(values).encode(), self._session.lease)
+                if generation.parent:
+                    etcd.delete(watched + generation.parent)
+                    etcd.delete(self._prefix.replace(generation.id, generation.parent))
+            return values
+        self.set(f"from/{me}", value.encode())
+        while not (entry := self._board.entry(roll_calls + generation.id)):
+            self._check()
+            self._board.wait_for_change(POLL_SECONDS)
+        return list(json.loads(entry.value))
+
+
+@contextmanager
+def _needing_etcd() -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise GenerationBroken("etcd did not answer") from error

@@ -145,7 +145,7 @@ class ElasticCluster(Cluster):
             # Gloo's own connecting has a timeout, so first wait until everyone is ready for it.
             started = time.monotonic()
             space = Space(self._session, generation, lambda: check(time.monotonic() - started))
-            space.exchange(b"ready")
+            space.exchange("ready")
             address = addresses.address_among(me.address, [member.address for member in members])
             nodes = [member.node for member in members]
             group = GlooGroup(SpaceStore(space), generation.members.index(me.id), nodes, address, check)

@@ -158,7 +158,7 @@ class Handler(RendezvousHandler):
         address = addresses.address_among(session.member.address, peers)
         offer = {"address": address, "port": addresses.free_port(address), "workers": session.member.workers}
         space = Space(session, generation, check)
-        offers = [json.loads(value) for value in space.exchange(json.dumps(offer).encode())]
+        offers = [json.loads(value) for value in space.exchange(json.dumps(offer))]
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
