@@ -20,6 +20,7 @@ from rdzv.torch_private import gloo_group
 CONNECT_TIMEOUT = timedelta(seconds=20)
 # Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
 OPERATION_TIMEOUT = timedelta(minutes=30)
+FREE_AFTER_SECONDS = 0.2
 POLL = timedelta(milliseconds=25)
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
@@ -43,8 +44,11 @@ class GlooGroup(Group):
         self._pending: list[Any] = []
         self._closed = False
         self._gloo = self._connect(address)
-        _groups[:] = [group for group in _groups if not group._is_spent()]
-        _groups.append(self)
+        spent = [group for group in _groups if group._is_spent()]
+        _groups[:] = [self, *(group for group in _groups if group not in spent)]
+        for group in spent:
+            # Even an idle group takes a while to free, which need not add to the pause.
+            threading.Timer(FREE_AFTER_SECONDS, delattr, [group, "_gloo"]).start()
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._start(self._gloo.allreduce, tensor, dist.AllreduceOptions())

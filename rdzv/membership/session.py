@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from rdzv.console import Waiting
 from rdzv.errors import GenerationBroken, RdzvError, Unreachable
@@ -134,20 +135,22 @@ class Session:
     def _is_mine(self, view: View) -> bool:
         return bool(self.generation and view.generation and view.generation.id == self.generation.id)
 
-    def _advance(self, last_call_over: bool) -> decisions.Decision | None:
+    def _advance(self, last_call_over: bool) -> decisions.Decision:
         if self._trouble:
             raise self._trouble
         self._publish()  # first, so that whoever forms the next generation knows whom we blame
         view = self.view
+        shown = view
         if self._is_mine(view) and view.generation and view.generation.state == "open":
-            self.board.mark_broken(self.role, view)
-            return None
-        if view.members.get(self.member.id) != self.member:
-            return decisions.Wait("Registering with etcd.")
-        decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
+            view = replace(view, generation=view.generation.model_copy(update={"state": "broken"}))
+        decision: decisions.Decision = decisions.Wait("Registering with etcd.")
+        if view.members.get(self.member.id) == self.member:
+            decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
         if isinstance(decision, decisions.Form):
             parent = view.generation.id if view.generation else None
             self.board.replace(self.role, view, Generation(id=new_id(), parent=parent, members=decision.members))
+        elif view is not shown:
+            self.board.mark_broken(self.role, shown)  # a successor would have said so too
         return decision
 
     def _publish(self) -> None:

@@ -4,15 +4,17 @@ They lie outside the keys that every member watches, or each write would cost et
 """
 
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from rdzv.errors import GenerationBroken, Unreachable
+from rdzv.errors import GenerationBroken, RdzvError, Unreachable
 from rdzv.membership.records import Generation
 from rdzv.membership.session import POLL_SECONDS, Session
 
-FIRST_POLL_SECONDS = 0.004
+FIRST_POLL_SECONDS = 0.001
+TIDY_AFTER_SECONDS = 0.2  # so that it adds nothing to the pause
 
 
 class Space:
@@ -49,21 +51,24 @@ class Space:
     def exchange(self, value: str) -> list[str]:
         """Every member's value, in rank order, which proves that all have turned up. The first collects them."""
         generation, me = self._generation, self._session.member.id
-        roll_calls = f"{self._session.role}/roll-call/"
+        roll_call = f"{self._session.role}/roll-call/{generation.id}"
         if me == generation.members[0]:
             values = [value] + [self.get(f"from/{id_}").decode() for id_ in generation.members[1:]]
             with _needing_etcd():
-                etcd, watched = self._board.etcd, self._board.prefix + roll_calls
-                etcd.put(watched + generation.id, json.dumps(values).encode(), self._session.lease)
-                if generation.parent:
-                    etcd.delete(watched + generation.parent)
-                    etcd.delete(self._prefix.replace(generation.id, generation.parent))
+                self._board.etcd.put(self._board.prefix + roll_call, json.dumps(values).encode(), self._session.lease)
+            if generation.parent:
+                threading.Timer(TIDY_AFTER_SECONDS, self._tidy, [generation.parent]).start()
             return values
         self.set(f"from/{me}", value.encode())
-        while not (entry := self._board.entry(roll_calls + generation.id)):
+        while not (entry := self._board.entry(roll_call)):
             self._check()
             self._board.wait_for_change(POLL_SECONDS)
         return list(json.loads(entry.value))
+
+    def _tidy(self, generation_id: str) -> None:
+        with suppress(RdzvError):
+            self._board.etcd.delete(f"{self._board.prefix}{self._session.role}/roll-call/{generation_id}")
+            self._board.etcd.delete(self._prefix.replace(self._generation.id, generation_id))
 
 
 @contextmanager
