@@ -39,6 +39,12 @@ class Run:
         check(self.lab.mac.run_folder(), self.job)
 
 
+def saved_step(machine):
+    """0 while there is no checkpoint yet."""
+    paths = machine.folder.glob("outputs/runs/*/checkpoints/step-*")
+    return max((int(path.name.split("-")[1]) for path in paths), default=0)
+
+
 def assert_undisturbed(machine):
     """One process did every step, each once."""
     done = commits(machine)
@@ -116,7 +122,7 @@ def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):
     lan.coordinator.thaw()
     lan.coordinator.children("etcd")[0].kill()
     lan.coordinator.expect("etcd has stopped")
-    until(lambda: newest(lan.mac.run_folder())[0].position.step >= asleep_until, "the queued checkpoint")
+    until(lambda: saved_step(lan.mac) >= asleep_until, "the queued checkpoint")
     lan.coordinator.kill()
     trains(a, steps=10)
     lan.serve()  # with an empty etcd
@@ -126,7 +132,7 @@ def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):
     lan.coordinator.freeze()
     run.nodes[c].kill()
     run.nodes[a].expect("No answer from etcd")
-    until(lambda: newest(a.run_folder())[0].position.step >= commits(a)[-1].step, "the survivors to save")
+    until(lambda: saved_step(a) >= commits(a)[-1].step, "the survivors to save")
     lan.coordinator.thaw()
     trains(a, workers=2)
     run.finish(a, b)
@@ -138,7 +144,7 @@ def test_too_few_nodes_save_and_wait_and_a_spare_steps_in(lab):
     c, d = lab.machine("c"), lab.machine("d")
     run.nodes[b].kill()
     run.nodes[a].expect("Waiting for more nodes: 1 of 2")
-    until(lambda: list(lab.mac.run_folder().glob(f"checkpoints/step-{commits(a)[-1].step:08d}")), "the save")
+    until(lambda: saved_step(lab.mac) == commits(a)[-1].step, "the save")
     run.start(b)
     trains(a, workers=2)
     run.start(c).expect("Waiting as a spare")
@@ -161,9 +167,9 @@ def test_a_hung_worker_is_named_and_dropped_but_a_slow_start_is_not(lan):
     trains(a, workers=1)
     (b.folder / "release").write_text("yes")
     trains(b, workers=2)
-    arm(b, "hang")  # this time for good
-    run.finish(a)
-    assert "The others went on without it" in run.nodes[b].wait("failure")
+    arm(a, "hang")  # for good; not b, which has just learnt a longer deadline
+    run.finish(b)
+    assert "The others went on without it" in run.nodes[a].wait("failure")
     assert_undisturbed(a)
 
 

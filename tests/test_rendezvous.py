@@ -40,7 +40,7 @@ def test_the_exact_line_works_every_time_and_before_the_coordinator(lan):
 def test_ddp_restarts_when_a_node_joins_dies_or_goes_silent(lan):
     lan.etcd_by_hand()
     a, b, c = map(lan.machine, "abc")
-    flags = ["--max-restarts=3"]
+    flags = ["--max-restarts=9"]  # DDP may crash at each change, before its agent has heard of it
     first, second = (each.torchrun(DDP, flags=flags) for each in (a, b))
     trains(a, workers=2)
     third = c.torchrun(DDP, flags=flags)
