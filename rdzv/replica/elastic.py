@@ -54,6 +54,7 @@ class ElasticCluster(Cluster):
         self._prober = Prober(worker.watchdog.is_hung)
         # Gloo's transport on Linux cannot talk to the one on Windows and macOS; both sides would just time out.
         system = {"system": "Linux or WSL2" if sys.platform == "linux" else "Windows or macOS"}
+        node = self._board.view("nodes").members.get(launch.node)
         member = Member(
             id=id_,
             node=launch.node,
@@ -62,6 +63,7 @@ class ElasticCluster(Cluster):
             port=self._responder.port,
             min_nodes=launch.min_nodes,
             max_nodes=launch.max_nodes,
+            node_rank=node.node_rank if node else 0,
             identity=worker.identity.model_copy(update={"adjustable": worker.identity.adjustable | system}),
         )
         self._session = Session(self._board, "workers", member, launch.lease_seconds)
