@@ -27,7 +27,13 @@ class Found:
 
 class Archive:
     def __init__(
-        self, folder: RunFolder, hub: Hub | None, identity: Identity, keep: int, before_write: Callable[[], None]
+        self,
+        folder: RunFolder,
+        hub: Hub | None,
+        identity: Identity,
+        keep: int,
+        before_write: Callable[[], None],
+        before_upload: Callable[[], bool] = lambda: True,
     ) -> None:
         self._run = folder.name
         self._shelf = Shelf(folder.checkpoints, say)
@@ -35,6 +41,7 @@ class Archive:
         self._identity = identity
         self._keep = keep
         self._before_write = before_write
+        self._before_upload = before_upload
         self._writer: threading.Thread | None = None
         self._changed = threading.Condition()
         self._undelivered = False
@@ -157,6 +164,9 @@ class Archive:
         self.trouble = None
         try:
             manifests = self._shelf.manifests()
+            # A checkpoint that arrived before its metrics would leave a gap in the curve, if the nodes then died.
+            if not self._before_upload():
+                return False
             for manifest in manifests[:1] + [best for best in [best_of(manifests)] if best]:
                 with suppress(FileNotFoundError):  # pruned meanwhile, so a newer one has been announced
                     folder = self._shelf.folder / manifest.name

@@ -146,7 +146,10 @@ class Replica:
         deliver = partial(cluster.hub.record, folder.name) if cluster.hub else Recorder(folder).add
         self._journal = Journal(folder.outbox, deliver, worker_name(), recipe=digest(identity.adjustable))
         opened.callback(self._journal.close)
-        self._archive = Archive(folder, cluster.hub, identity, settings.checkpoint_keep, self._journal.seal)
+        send_metrics = partial(self._journal.wait_until_delivered, 2)
+        self._archive = Archive(
+            folder, cluster.hub, identity, settings.checkpoint_keep, self._journal.seal, send_metrics
+        )
         opened.callback(self._archive.close)
         self._alignment = Alignment(self._state, self._archive, self._journal)
 
