@@ -1,5 +1,7 @@
 # Written for the make 3.81 that macOS ships.
 PYTHON ?= python3
+TORCH ?= auto
+JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
@@ -10,8 +12,8 @@ help: ## List these targets
 
 install: $(INSTALLED) ## Build .venv; every other target does so when needed
 
-$(INSTALLED): pyproject.toml scripts/install.py
-	$(PYTHON) scripts/install.py
+$(INSTALLED): pyproject.toml scripts/install.py rdzv/installation.py
+	$(PYTHON) scripts/install.py --torch $(TORCH)
 	@touch $@
 
 etcd: install ## Run the coordinator: etcd, the hub and TensorBoard (flags go in ARGS="...")
@@ -21,7 +23,7 @@ demo: install ## Train on Fashion-MNIST with a coordinator and two nodes, all on
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
 test: lint ## Run every check and test, as CI does
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 quick: lint ## Run the checks and the tests that start no training process
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)

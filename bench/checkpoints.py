@@ -52,7 +52,7 @@ def _measure(megabytes: int, folder: Path) -> str:
         coordinator = lab.serve().popen.pid
         endpoints = parse_endpoints(lab.endpoint)
         hub = Hub(Access(endpoints=endpoints), endpoints[0])
-        archive = Archive(RunFolder(folder, "bench"), hub, Identity(), keep=1, before_write=lambda: None)
+        archive = Archive(RunFolder(folder, "bench"), hub, Identity(), keep=1)
         with _peak_growth(os.getpid()) as worker_memory, _peak_growth(coordinator) as hub_memory:
             started = time.perf_counter()
             archive.save(State({"model": model}).capture(), Position(step=1))

@@ -22,6 +22,8 @@ trainer:
   eval_every: null  # in steps; null: after each epoch, but at least 100 steps apart
   device: auto  # or cpu, cuda, cuda:N, mps
   precision: auto  # or bf16, fp16, fp32, fp64
+  tf32: true  # faster, slightly rounder fp32 products on RTX 30-series cards and later
+  compile: false  # torch.compile, on the nodes where it works
   loader_workers: null  # processes that fetch ahead; null: 2 beside a GPU, none on a CPU
 
 checkpoint:

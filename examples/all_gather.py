@@ -1,7 +1,6 @@
 """The smallest check that the machines can talk. It is plain PyTorch; run it on two nodes, N being 0 and 1:
 
-torchrun --nnodes=2 --node_rank=N --nproc_per_node=1 --rdzv_backend=etcd --rdzv_endpoint=MAC_IP:2379 \\
-    examples/all_gather.py
+torchrun --nnodes=2 --node_rank=N --rdzv_backend=etcd --rdzv_endpoint=MAC_IP:2379 examples/all_gather.py
 """
 
 import socket

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rdzv.checkpoint.snapshot import Stateful
     from rdzv.console import say
+    from rdzv.devices import pick_device
     from rdzv.downloads import cached, debian_package, download
     from rdzv.errors import RdzvError
     from rdzv.failures import explain_errors
+    from rdzv.group.backend import init_process_group
     from rdzv.replica.replica import Replica
     from rdzv.replica.settings import Settings
     from rdzv.replica.step import Share, Step
@@ -25,6 +27,8 @@ else:
         "debian_package": "downloads",
         "download": "downloads",
         "explain_errors": "failures",
+        "init_process_group": "group.backend",
+        "pick_device": "devices",
         "say": "console",
     }
 
@@ -45,5 +49,7 @@ __all__ = [
     "debian_package",
     "download",
     "explain_errors",
+    "init_process_group",
+    "pick_device",
     "say",
 ]

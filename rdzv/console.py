@@ -1,6 +1,8 @@
 """Messages for the person at the terminal."""
 
+import os
 import re
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -49,3 +51,8 @@ class Waiting:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def worker_name() -> str:
+    several = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+    return socket.gethostname() + (f"/{os.environ['LOCAL_RANK']}" if several else "")

@@ -4,14 +4,19 @@ torch imports this module while its rendezvous package is half loaded, so torch 
 """
 
 import inspect
+import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import cache
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch.distributed as dist
+
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")  # forward, backward
 
 
 def replace_backend(name: str, create: Callable[[Any], Any]) -> None:
@@ -19,6 +24,19 @@ def replace_backend(name: str, create: Callable[[Any], Any]) -> None:
     from torch.distributed.elastic.rendezvous.api import rendezvous_handler_registry
 
     rendezvous_handler_registry._registry[name] = create
+
+
+def before_any_backend(prepare: Callable[[], None]) -> None:
+    """Call `prepare` when torchrun makes a handler, whichever it is."""
+    from torch.distributed.elastic.rendezvous.api import rendezvous_handler_registry
+
+    create = rendezvous_handler_registry.create_handler
+
+    def prepare_and_create(params: Any) -> Any:
+        prepare()
+        return create(params)
+
+    rendezvous_handler_registry.create_handler = prepare_and_create  # type: ignore[method-assign]
 
 
 def gloo_group(store: "dist.Store", rank: int, size: int, address: str, timeout: timedelta) -> Any:
@@ -30,6 +48,36 @@ def gloo_group(store: "dist.Store", rank: int, size: int, address: str, timeout:
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = timeout
     return gloo(store, rank, size, options)
+
+
+def nccl_group(store: "dist.Store", rank: int, size: int, timeout: timedelta) -> Any:
+    """A NCCL group that can be aborted, also while it connects, and that never takes the process down."""
+    import torch.distributed as dist
+
+    # torchrun asks for a crash on any error. The rest would poll the store, and mind when etcd is away.
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "PROPAGATE_ERROR"):
+        os.environ[f"TORCH_NCCL_{name}"] = "0"
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options.config.blocking = 0
+    options._timeout = timeout
+    return nccl(store, rank, size, options)
+
+
+def is_compiling(frame: FrameType | None) -> bool:
+    """Whether a thread with this stack is inside torch.compile's compiler, and not just running its result."""
+    while frame and frame.f_globals.get("__name__") not in COMPILER_MODULES:
+        frame = frame.f_back
+    return frame is not None
+
+
+@cache
+def mend_windows_store() -> None:
+    """Its wheels are built without libuv, which a TCPStore wants unless it is told otherwise."""
+    import torch.distributed as dist
+
+    start = dist.TCPStore.__init__
+    dist.TCPStore.__init__ = lambda *given, **named: start(*given, **{"use_libuv": False, **named})  # type: ignore
 
 
 def mend_windows_signals() -> None:

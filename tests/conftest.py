@@ -1,18 +1,28 @@
+import os
 import sys
 
 import pytest
 from hypothesis import settings
 
-from tests.harness.lab import Lab
+from tests.harness.lab import STARTUP, Lab
 from tests.harness.lan import can_make_namespaces
 
 settings.register_profile("rdzv", deadline=None, derandomize=True, database=None)
 settings.load_profile("rdzv")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def pytest_collection_modifyitems(items):
+    """The slow ones first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.fixture
 def lab(tmp_path):
     """Machines that share this host's loopback."""
+    if sys.platform == "win32":
+        pytest.skip("steers processes with POSIX signals")
     lab = Lab(tmp_path)
     yield lab
     lab.close()

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +12,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rdzv
+from rdzv.checkpoint.archive import Archive
 from rdzv.checkpoint.export import export
-from rdzv.checkpoint.manifest import Damaged, Manifest
+from rdzv.checkpoint.manifest import Damaged, Manifest, Position
 from rdzv.checkpoint.snapshot import Snapshot, State
+from rdzv.identity import Identity
 from rdzv.layout import RunFolder
 from tests.harness.lab import MAIN
 from tests.harness.lan import can_make_namespaces
@@ -174,3 +177,13 @@ def test_export_names_the_runs_that_exist(train_here):
         export(RunFolder(Path("outputs"), "yours"), Path("w.safetensors"))
     with pytest.raises(rdzv.RdzvError, match=r"name the file w\.safetensors"):
         export(RunFolder(Path("outputs"), "mine"), Path("w.pt"))
+
+
+def test_a_checkpoint_goes_to_the_hub_only_after_its_metrics(tmp_path):
+    answers, uploaded_after = [True, False, False, True], []
+    hub = SimpleNamespace(upload=lambda *_: uploaded_after.append(list(answers)) or True)
+    archive = Archive(RunFolder(tmp_path, "run"), hub, Identity(), keep=1, send_metrics=lambda _: answers.pop(0))
+    archive.save(State({"model": torch.nn.Linear(1, 1)}).capture(), Position(step=1))
+    assert archive.wait_until_delivered(60)
+    archive.close()
+    assert uploaded_after == [[]]

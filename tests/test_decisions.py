@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv.identity import Identity
-from rdzv.membership.decisions import Form, Join, TurnedAway, Wait, decide, has_newcomer, seat
+from rdzv.membership.decisions import Form, Join, TurnedAway, Wait, decide, has_newcomer, is_replaced, seat
 from rdzv.membership.records import Generation, Member, View
 
 IDS = [f"w{n}" for n in range(7)]
@@ -75,6 +75,15 @@ def test_a_new_generation_is_stable(view):
     for form in forms(view):
         formed = Generation(id="next", parent="g", members=form.members)
         assert not has_newcomer(View(view.members, formed), formed)
+
+
+@given(views(), st.sampled_from(["open", "broken"]), st.sampled_from(["g", "another"]), st.booleans())
+def test_a_generation_works_on_only_beside_its_own_open_growth_that_has_room_for_it(view, state, parent, is_growth):
+    if present := view.generation:
+        ranked = seat(view).ranked
+        successor = Generation(id="next", parent=parent, members=ranked, state=state, is_growth=is_growth)
+        may_work_on = is_growth and (state, parent) == ("open", "g") and set(present.members) <= set(ranked)
+        assert is_replaced(View(view.members, successor), present) != may_work_on
 
 
 def test_nodes_are_counted_not_workers():

@@ -194,6 +194,21 @@ def test_when_two_pcs_cannot_reach_each_other_one_goes_on(lan):
     run.finish(a, b)
 
 
+def test_the_rest_train_on_while_a_newcomer_is_stuck_at_the_door(lan):
+    run = Run(lan, "a")
+    (a,), b = run.machines, lan.machine("b")
+    arm(b, "linger")
+    run.start(b).expect("TRAP linger")
+    trains(a, workers=1, steps=10)
+    lan.coordinator.freeze()
+    trains(a, workers=1, steps=25)  # for longer than a call to etcd may take
+    lan.coordinator.thaw()
+    (b.folder / "release").write_text("yes")
+    trains(b, workers=2)
+    run.finish(a, b)
+    assert_undisturbed(a)
+
+
 def test_two_histories_become_one(lan):
     run = Run(lan, "a", "checkpoint.every_seconds=1")
     (a,), b = run.machines, lan.machine("b")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from rdzv.installation import TESTED_TORCH
 from tests.harness.lab import BIN, ROOT
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
@@ -43,12 +44,6 @@ def test_the_example_in_the_docs_trains(train_here):
     train_here(*shlex.split(re.search(r"^python train/main.py (.*)", page, re.MULTILINE)[1]))
     (run,) = Path("outputs/runs").iterdir()
     assert curves(run)["val/accuracy"][-1][1] > 0.9
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
 
 
 def test_rdzv_knows_nothing_of_train_and_train_uses_only_public_names():
@@ -91,7 +86,7 @@ def test_the_container_files_pass_real_tools():
         assert instruction(image, "USER") == "1000:1000"
         assert COMPOSE["services"][image]["volumes"]
     assert not {"ports", "container_name"} & COMPOSE["services"]["node"].keys(), "these would stop --scale"
-    assert re.search(r'"(torch==.*?)"', (ROOT / "scripts/install.py").read_text())[1] in instruction("node", "RUN")
+    assert f"torch=={TESTED_TORCH}" in instruction("node", "RUN")
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from torch import nn
 import rdzv
 from rdzv.console import plain
 from rdzv.errors import GenerationBroken
+from rdzv.group import transfer
 from rdzv.group.base import Alone
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.transfer import broadcast_tensors
@@ -89,22 +90,24 @@ def test_an_exception_after_an_evaluation_loses_nothing_and_sparse_buffers_are_k
     assert model.edges.to_dense().trace() == 6
 
 
-def test_groups_gather_long_values_and_send_any_tensor():
-    store, results = dist.HashStore(), {}
+def test_groups_gather_long_values_and_send_any_tensor(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "PIECE_BYTES", transfer.ALIGNMENT)
+    results, extra = {}, "long" * 9999
     tensors = {"a": torch.rand(2, 3).T, "b": torch.tensor(True), "c": torch.ones(0), "d": torch.ones(3).bfloat16()}
 
     def work(rank):
-        group = GlooGroup(store, rank, ["x", "y"], "127.0.0.1", lambda _: None)
-        results[rank] = group.gather("é" * 999 * rank), broadcast_tensors(group, 1, tensors if rank else None, [rank])
+        group = GlooGroup(dist.FileStore(str(tmp_path / "store"), 2), rank, ["x", "y"], "127.0.0.1", lambda _: None)
+        gathered = group.gather("é" * 999 * rank)
+        results[rank] = gathered, broadcast_tensors(group, 1, tensors if rank else None, extra * rank)
         group.close()
 
-    threads = [threading.Thread(target=work, args=[rank]) for rank in range(2)]
+    threads = [threading.Thread(target=work, args=[rank], daemon=True) for rank in range(2)]
     for thread in threads:
         thread.start()
     for thread in threads:
-        thread.join()
-    gathered, (received, extra) = results[0]
-    assert (gathered, extra) == (["", "é" * 999], [1])
+        thread.join(60)
+    gathered, (received, received_extra) = results[0]
+    assert (gathered, received_extra) == (["", "é" * 999], extra)
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
 
 
@@ -122,6 +125,17 @@ def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
     ]
     assert [dog.is_hung(each) for each in newcomers] == [False, True, False]
     dog.close()
+
+
+def test_a_dropped_worker_that_never_wakes_ends_as_a_crash(lab):
+    script = """
+import threading
+from rdzv.replica import watchdog
+watchdog.FIRST_DEADLINE_SECONDS = 0.3
+watchdog.Watchdog(was_dropped=lambda: True, run_has_ended=bool).begin("training")
+threading.Event().wait()
+"""
+    assert "The others went on without it" in lab.machine("pc").python("-c", script).wait(1)
 
 
 def test_names_from_other_machines_cannot_steer_the_terminal():

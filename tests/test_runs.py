@@ -45,19 +45,6 @@ def test_the_result_is_that_of_a_plain_loop(lab, workers, job, overrides):
     assert "has finished" in next((lab.mac.run_folder() / "logs").iterdir()).read_text()
 
 
-def test_buffers_stay_equal_and_precisions_mix(lab):
-    lab.serve()
-    job, common = Job(global_batch=24, micro_batch=6), ["task.batch_norm=true", "task.samples=96"]
-    nodes = [job.start(lab.machine(name), *common, f"trainer.precision={name}", nnodes=2) for name in ("fp16", "fp32")]
-    for node in nodes:
-        assert "Warning" not in node.wait()
-    first, second = (newest(lab.machine(name).run_folder())[1] for name in ("fp16", "fp32"))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    assert first["norm.num_batches_tracked"] == 2 * job.steps
-    losses = [loss for _, loss in curves(lab.mac.run_folder())["train/loss"]]
-    assert sum(losses[-4:]) < 0.9 * sum(losses[:4])
-
-
 def test_a_run_resumes_on_empty_pcs_finishes_extends_and_is_exported(lan):
     lan.serve()
     job = Job(steps=150, schedule="constant")

@@ -1,5 +1,6 @@
 """If a new torch fails here, rdzv/torch_private.py is the one file to mend."""
 
+import importlib.util
 import signal
 import subprocess
 import sys
@@ -47,6 +48,18 @@ def test_on_windows_ctrl_c_is_not_passed_on_and_workers_are_stopped_with_sigterm
     for death_sig in (signal.SIGINT, multiprocessing_api._get_default_signal()):
         SubprocessHandler.close(None, death_sig=death_sig)
     assert sent == [signal.SIGTERM]
+
+
+def test_the_compiler_is_seen_on_the_stack_and_its_result_is_not():
+    seen = []
+
+    def backend(graph, _):
+        seen.append(torch_private.is_compiling(sys._getframe()))
+        return lambda *inputs: seen.append(torch_private.is_compiling(sys._getframe())) or graph(*inputs)
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert seen == [True, False]
+    assert all(map(importlib.util.find_spec, torch_private.COMPILER_MODULES))
 
 
 def test_gloo_binds_by_address():

@@ -1,7 +1,6 @@
 """What this worker computes on. All of it may differ from node to node."""
 
 import copy
-import os
 from collections.abc import Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -22,6 +21,7 @@ class Hardware:
     device: torch.device
     precision: Precision
     loader_workers: int
+    compiles: bool = False
 
     @staticmethod
     def choose(config: TrainerConfig) -> "Hardware":
@@ -29,14 +29,24 @@ class Hardware:
         precision = _best_precision(device) if config.precision == "auto" else config.precision
         # On a CPU, loaders would only take cores from the training.
         workers = (0 if device.type == "cpu" else 2) if config.loader_workers is None else config.loader_workers
-        return Hardware(device, precision, workers)
+        if device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+            torch.backends.cudnn.allow_tf32 = config.tf32
+        return Hardware(device, precision, workers, config.compile and _can_compile(device))
 
     def __str__(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
-        return f"{self.device}{name} in {self.precision}"
+        return f"{self.device}{name} in {self.precision}{', compiled' * self.compiles}"
 
     def place(self, model: nn.Module) -> nn.Module:
-        return (model.double() if self.precision == "fp64" else model).to(self.device)
+        model = (model.double() if self.precision == "fp64" else model).to(self.device)
+        if self.compiles:
+            # With torch's usual random numbers, dropout is the same on nodes that compile and nodes that do not.
+            model.compile(options={"fallback_random": True})
+        return model
+
+    def uncompiled(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if self.compiles else nullcontext()
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.precision)
@@ -62,27 +72,29 @@ class Hardware:
 
 
 def _device(name: str, precision: Precision) -> torch.device:
-    if name == "auto":
-        has_mps = torch.backends.mps.is_available() and precision != "fp64"
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     try:
-        device = torch.device(name)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % max(1, torch.cuda.device_count()))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise rdzv.RdzvError(
-            f"trainer.device={name} does not work here: {str(error).splitlines()[0]}\n"
-            "Use auto, cpu, cuda, cuda:N or mps."
-        ) from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+        device = rdzv.pick_device(name)
+    except rdzv.RdzvError as error:
+        raise rdzv.RdzvError(f"trainer.device={name}: {error}") from error
+    if device.type == "mps" and precision == "fp64":
+        if name != "auto":
+            raise rdzv.RdzvError("trainer.precision=fp64: MPS has no fp64. Add trainer.device=cpu.")
+        return torch.device("cpu")
     return device
 
 
 def _best_precision(device: torch.device) -> Precision:
     if device.type != "cuda":
         return "fp32"
-    # RTX 20-series cards only emulate bf16, and older ones have no fast fp16 either.
-    major, _ = torch.cuda.get_device_capability(device)
-    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    # Not is_bf16_supported(), which counts the slow emulation on RTX 20-series and older cards.
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+def _can_compile(device: torch.device) -> bool:
+    """It takes Triton for a card and a C++ compiler for a CPU, and Windows comes with neither."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # each missing tool has its own
+        rdzv.say(f"Training without torch.compile, which does not work here: {str(error).strip().splitlines()[0]}")
+        return False
+    return True

@@ -46,7 +46,7 @@ class Trainer:
 
         epoch = self.order.steps_per_epoch
         self.steps = trainer.steps or math.ceil(trainer.epochs * epoch)
-        self.updater = Updater(config, self.task.parameter_groups(self.model), self.steps)
+        self.updater = Updater(config, self.model, self.task.parameter_groups(self.model), self.steps)
         self.settings = replica_settings(
             config,
             self.task,
@@ -100,5 +100,6 @@ class Trainer:
 
         rdzv.say(f"step {step.number}/{self.steps}  {describe(step.metrics)}")
         reseed(self.config.seed, "report", device=self.hardware.device)
-        for tag, value in self.task.report(self.model).items():
-            replica.log(tag, value)
+        with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
+            for tag, value in self.task.report(self.model).items():
+                replica.log(tag, value)

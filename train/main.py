@@ -10,10 +10,15 @@ import rdzv
 from train.config import Config
 from train.hydra_app import run_with_hydra
 from train.loop import Trainer
+from train.memory import explaining_out_of_memory
 
 
 def main(composed: DictConfig) -> None:
-    Trainer(Config.check(composed)).run()
+    config = Config.check(composed)
+    with explaining_out_of_memory(config.trainer, holds_batches=False):
+        trainer = Trainer(config)
+    with explaining_out_of_memory(config.trainer, holds_batches=True):
+        trainer.run()
 
 
 if __name__ == "__main__":

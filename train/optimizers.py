@@ -4,16 +4,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 import rdzv
-from train.config import Config
+from train.config import Config, Target
 from train.targets import build
+
+# Not SGD, whose fused form fails on a parameter that gets its first gradient later than the others.
+FUSABLE = ("torch.optim.Adam", "torch.optim.AdamW")
 
 
 class Updater:
-    def __init__(self, config: Config, parameters: Iterable[Any], steps: int) -> None:
+    def __init__(self, config: Config, model: nn.Module, parameters: Iterable[Any], steps: int) -> None:
+        kernel = {"fused": True} if _can_fuse(config.optimizer, model) else {}
         try:
-            self.optimizer: torch.optim.Optimizer = build("optimizer", config.optimizer, parameters)
+            self.optimizer: torch.optim.Optimizer = build("optimizer", config.optimizer | kernel, parameters)
         except (ValueError, TypeError) as error:  # how torch's optimizers refuse a value
             given = ", ".join(f"{key}={value}" for key, value in config.optimizer.items() if key != "_target_")
             raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}") from error
@@ -31,3 +36,13 @@ class Updater:
             torch.nn.utils.clip_grad_norm_([each for group in groups for each in group["params"]], self._clip_norm)
         self.optimizer.step()
         return float(groups[0]["lr"])
+
+
+def _can_fuse(target: Target, model: nn.Module) -> bool:
+    """One kernel for the whole update, unless the user has chosen."""
+    if target.get("_target_") not in FUSABLE or {"fused", "foreach"} & target.keys():
+        return False
+    return all(
+        each.is_floating_point() and each.is_contiguous() and each.device.type in ("cpu", "cuda", "mps")
+        for each in model.parameters()
+    )

@@ -32,16 +32,15 @@ class Archive:
         hub: Hub | None,
         identity: Identity,
         keep: int,
-        before_write: Callable[[], None],
-        before_upload: Callable[[], bool] = lambda: True,
+        send_metrics: Callable[[float], bool] = lambda _: True,
     ) -> None:
+        """`send_metrics` puts the curves so far on disk, and says if they reach the hub within so many seconds."""
         self._run = folder.name
         self._shelf = Shelf(folder.checkpoints, say)
         self._hub = hub
         self._identity = identity
         self._keep = keep
-        self._before_write = before_write
-        self._before_upload = before_upload
+        self._send_metrics = send_metrics
         self._writer: threading.Thread | None = None
         self._changed = threading.Condition()
         self._undelivered = False
@@ -121,7 +120,7 @@ class Archive:
         return "on the coordinator" if found.on_hub else f"in {self._shelf.folder}"
 
     def _write(self, snapshot: Snapshot, position: Position) -> None:
-        self._before_write()
+        self._send_metrics(0)
         try:
             with self._shelf.scratch() as scratch:
                 snapshot.write(scratch)
@@ -165,7 +164,7 @@ class Archive:
         try:
             manifests = self._shelf.manifests()
             # A checkpoint that arrived before its metrics would leave a gap in the curve, if the nodes then died.
-            if not self._before_upload():
+            if not self._send_metrics(2):
                 return False
             for manifest in manifests[:1] + [best for best in [best_of(manifests)] if best]:
                 with suppress(FileNotFoundError):  # pruned meanwhile, so a newer one has been announced

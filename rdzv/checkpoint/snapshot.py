@@ -14,10 +14,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE
+from rdzv.devices import read_numbers
 from rdzv.errors import RdzvError
 from rdzv.identity import digest
 
 MODEL = "model"
+KERNEL_CHOICES = ("fused", "foreach", "capturable")  # an optimizer's options that belong to the machine
 
 
 class Stateful(Protocol):
@@ -37,7 +39,7 @@ class Snapshot:
 
     def fingerprint(self) -> str:
         """Equal for equal bits, on any device: it adds the bits up as integers, in which order cannot matter."""
-        return digest([self.tree, [_sum_of_bits(self.tensors[path]) for path in sorted(self.tensors)]])
+        return digest([self.tree, read_numbers([_sum_of_bits(self.tensors[path]) for path in sorted(self.tensors)])])
 
     def write(self, folder: Path) -> None:
         prefix = f"{MODEL}/"
@@ -77,11 +79,15 @@ class State:
             for name, parameter in part.named_parameters()
         }
 
+    @property
+    def device(self) -> torch.device:
+        return next((parameter.device for parameter in self.trainable()), torch.device("cpu"))
+
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._names if parameter.requires_grad]
 
     def has_nan(self) -> bool:
-        return any(parameter.detach().sum().isnan() for parameter in self.trainable())
+        return any(read_numbers([parameter.detach().sum().isnan() for parameter in self.trainable()]))
 
     def capture(self) -> Snapshot:
         """The live tensors themselves, not copies."""
@@ -101,6 +107,8 @@ class State:
             content = _decode(snapshot.tree[name], snapshot.tensors, copy=not isinstance(part, nn.Module))
             if isinstance(part, torch.optim.Optimizer):
                 content = _by_number(content, self._names_in(part))
+                for group, own_group in zip(content["param_groups"], part.param_groups, strict=False):
+                    group |= {key: own_group[key] for key in KERNEL_CHOICES if key in own_group}
             elif isinstance(part, nn.Module):
                 # A module's own state_dict carries its version; without that, loading takes ours for an old one.
                 own = part.state_dict()
@@ -122,7 +130,11 @@ def _by_name(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
     """torch numbers an optimizer's parameters. Names also hold when the model is laid out another way."""
     return {
         "state": {names[number]: state for number, state in sorted(content["state"].items())},
-        "param_groups": [{**group, "params": [names[n] for n in group["params"]]} for group in content["param_groups"]],
+        "param_groups": [
+            {key: value for key, value in group.items() if key not in KERNEL_CHOICES}
+            | {"params": [names[number] for number in group["params"]]}
+            for group in content["param_groups"]
+        ],
     }
 
 
@@ -184,6 +196,6 @@ def _decode(value: Any, tensors: Mapping[str, torch.Tensor], copy: bool) -> Any:
     return value
 
 
-def _sum_of_bits(tensor: torch.Tensor) -> int:
+def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
     integers = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-    return int(tensor.contiguous().view(-1).view(integers).sum(dtype=torch.int32))  # wraps around
+    return tensor.contiguous().view(-1).view(integers).sum(dtype=torch.int32)  # wraps around

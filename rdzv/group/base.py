@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 _LENGTH_BYTES = 4
+_HEAD_BYTES = 16 << 10
 
 
 class Group(ABC):
-    """Operations take host tensors, run in the order started, and are complete once `wait` returns.
+    """Operations take contiguous tensors on any device, and are complete once `wait` returns.
+
+    All workers start the same operations in the same order.
 
     `wait` raises `GenerationBroken` when a peer is lost. The group and the tensors given to it are then
     spoilt: the transport may still be writing to them.
@@ -18,6 +21,7 @@ class Group(ABC):
 
     def __init__(self, rank: int, nodes: list[str]) -> None:
         self.rank = rank
+        self.nodes = nodes
         self.size = len(nodes)
         self.node_count = len(set(nodes))
         self.is_first_on_node = nodes.index(nodes[rank]) == rank
@@ -36,16 +40,19 @@ class Group(ABC):
     def close(self) -> None:
         """Never blocks."""
 
+    @property
+    def plain(self) -> "Group":
+        """The same workers, for an operation in which some have a host tensor and others a device's."""
+        return self
+
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, in one round trip: each fills its own row of a table that is summed."""
         if self.size == 1:
             return [value]
-        text = json.dumps(value, separators=(",", ":")).encode()
-        row = len(text).to_bytes(_LENGTH_BYTES) + text
+        row = _framed(value)
         while True:
-            table = torch.zeros(self.size, self._slot_bytes, dtype=torch.uint8)
-            fitting = bytearray(row[: self._slot_bytes])
-            table[self.rank, : len(fitting)] = torch.frombuffer(fitting, dtype=torch.uint8)
+            table = torch.zeros(self.size, self._slot_bytes, dtype=torch.uint8, device="cpu")
+            table[self.rank, : len(row)] = row[: self._slot_bytes]
             self.start_sum(table)
             self.wait()
             rows = [line.tobytes() for line in table.numpy()]
@@ -53,6 +60,27 @@ class Group(ABC):
             if max(ends) <= self._slot_bytes:
                 return [json.loads(line[_LENGTH_BYTES:end]) for line, end in zip(rows, ends, strict=True)]
             self._slot_bytes = 2 * max(ends)
+
+    def broadcast_value(self, value: Any, source: int) -> Any:
+        """The source's JSON value. A short one takes a single trip."""
+        framed = _framed(value)
+        head = torch.zeros(_HEAD_BYTES, dtype=torch.uint8, device="cpu")
+        head[: len(framed)] = framed[:_HEAD_BYTES]
+        self.start_broadcast(head, source)
+        self.wait()
+        text = head.numpy().tobytes()
+        end = _LENGTH_BYTES + int.from_bytes(text[:_LENGTH_BYTES])
+        if end > _HEAD_BYTES:
+            rest = framed[_HEAD_BYTES:] if self.rank == source else head.new_empty(end - _HEAD_BYTES)
+            self.start_broadcast(rest, source)
+            self.wait()
+            text += rest.numpy().tobytes()
+        return json.loads(text[_LENGTH_BYTES:end])
+
+
+def _framed(value: Any) -> torch.Tensor:
+    text = json.dumps(value, separators=(",", ":")).encode()
+    return torch.frombuffer(bytearray(len(text).to_bytes(_LENGTH_BYTES) + text), dtype=torch.uint8)
 
 
 class Alone(Group):

@@ -4,24 +4,29 @@ import atexit
 import ctypes
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rdzv.errors import GenerationBroken
+from rdzv.addresses import LOOPBACK
+from rdzv.errors import GenerationBroken, RdzvError
 from rdzv.group.base import Group
+from rdzv.group.staging import Staged
+from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
+from rdzv.installation import NO_GLOO
 from rdzv.torch_private import gloo_group
 
 CONNECT_TIMEOUT = timedelta(seconds=20)
 # Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
 OPERATION_TIMEOUT = timedelta(minutes=30)
 FREE_AFTER_SECONDS = 0.2
-POLL = timedelta(milliseconds=25)
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
 _groups: list["GlooGroup"] = []
@@ -33,17 +38,35 @@ def _never_free_busy_groups() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
+def require_gloo() -> None:
+    try:
+        dist.ProcessGroupGloo.create_device(hostname=LOOPBACK)
+    except (AttributeError, RuntimeError) as error:
+        raise RdzvError(NO_GLOO) from error
+
+
+@dataclass(frozen=True)
+class _Operation:
+    launch: Callable[[torch.Tensor], Any]
+    staged: Staged
+    changes_tensor: bool
+
+
 class GlooGroup(Group):
-    def __init__(
-        self, store: dist.Store, rank: int, nodes: list[str], address: str, check: Callable[[float], None]
-    ) -> None:
-        """`check` hears how many seconds a wait has lasted, and raises `GenerationBroken` to end it."""
+    def __init__(self, store: dist.Store, rank: int, nodes: list[str], address: str, check: Check) -> None:
         super().__init__(rank, nodes)
         self._store = store  # torch keeps only the C++ half of a Python store alive
         self._check = check
-        self._pending: list[Any] = []
+        self._queued: deque[_Operation] = deque()  # until their tensors have reached the host
+        self._launched: list[_Operation] = []
+        self._works: list[Any] = []
         self._closed = False
-        self._gloo = self._connect(address)
+        try:
+            self._gloo = interruptibly(partial(gloo_group, store, rank, self.size, address, CONNECT_TIMEOUT), check)
+        except GenerationBroken:
+            raise
+        except RuntimeError as error:
+            raise GenerationBroken(f"Gloo could not connect the workers: {error}") from error
         spent = [group for group in _groups if group._is_spent()]
         _groups[:] = [self, *(group for group in _groups if group not in spent)]
         for group in spent:
@@ -51,55 +74,54 @@ class GlooGroup(Group):
             threading.Timer(FREE_AFTER_SECONDS, delattr, [group, "_gloo"]).start()
 
     def start_sum(self, tensor: torch.Tensor) -> None:
-        self._start(self._gloo.allreduce, tensor, dist.AllreduceOptions())
+        options = dist.AllreduceOptions()
+        options.timeout = OPERATION_TIMEOUT
+        self._start(_Operation(lambda host: self._gloo.allreduce([host], options), Staged(tensor), True))
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank = source
-        self._start(self._gloo.broadcast, tensor, options)
+        options.rootRank, options.timeout = source, OPERATION_TIMEOUT
+        staged = Staged(tensor, fill=self.rank == source)
+        self._start(_Operation(lambda host: self._gloo.broadcast([host], options), staged, self.rank != source))
 
     def wait(self) -> None:
+        while self._queued:
+            self._launch_next()
         started = time.monotonic()
-        for work in self._pending:
-            while not work.is_completed():
-                with suppress(RuntimeError):  # a timeout and a failure look alike here
-                    work.wait(POLL)
-                if not work.is_completed():
-                    self._check(time.monotonic() - started)
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise GenerationBroken("the connection to a peer broke") from error
-        self._pending.clear()
+        for operation, work in zip(self._launched, self._works, strict=True):
+            self._wait_for(work, started)
+            if operation.changes_tensor:
+                operation.staged.start_copying_back()
+        for operation in self._launched:
+            operation.staged.wait()
+        self._launched.clear()
+        self._works.clear()
 
     def close(self) -> None:
         self._closed = True
+        self._queued.clear()
+        self._launched.clear()  # frees the device's memory; Gloo holds on to the host's
 
-    def _start(self, operation: Callable[..., Any], tensor: torch.Tensor, options: Any) -> None:
-        # With CUDA tensors Gloo crashes on Windows, and has given wrong sums elsewhere.
-        assert tensor.device.type == "cpu"
-        options.timeout = OPERATION_TIMEOUT
-        self._pending.append(operation([tensor], options))
+    def _start(self, operation: _Operation) -> None:
+        self._queued.append(operation)
+        while self._queued and self._queued[0].staged.is_ready:
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        operation = self._queued.popleft()
+        self._works.append(operation.launch(operation.staged.host()))
+        self._launched.append(operation)
+
+    def _wait_for(self, work: Any, started: float) -> None:
+        while not work.is_completed():
+            with suppress(RuntimeError):  # a timeout and a failure look alike here
+                work.wait(timedelta(seconds=POLL_SECONDS))
+            if not work.is_completed():
+                self._check(time.monotonic() - started)
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise GenerationBroken("the connection to a peer broke") from error
 
     def _is_spent(self) -> bool:
-        return self._closed and all(work.is_completed() for work in self._pending)
-
-    def _connect(self, address: str) -> Any:
-        """On a thread of its own, because Gloo's constructor cannot be interrupted either."""
-        result: Future[Any] = Future()
-
-        def build() -> None:
-            try:
-                result.set_result(gloo_group(self._store, self.rank, self.size, address, CONNECT_TIMEOUT))
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=build, name="rdzv-connect", daemon=True).start()
-        started = time.monotonic()
-        while not wait([result], POLL.total_seconds()).done:
-            self._check(time.monotonic() - started)
-        if isinstance(error := result.exception(), GenerationBroken):
-            raise error
-        if error:
-            raise GenerationBroken(f"Gloo could not connect the workers: {error}") from error
-        return result.result()
+        return self._closed and all(work.is_completed() for work in self._works)

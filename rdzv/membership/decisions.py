@@ -41,6 +41,10 @@ class Seating:
     def nodes(self) -> int:
         return len({member.node for member in self.seated})
 
+    @property
+    def ranked(self) -> tuple[str, ...]:
+        return tuple(member.id for member in sorted(self.seated, key=lambda member: member.node_rank))
+
 
 def by_seniority(view: View) -> list[Member]:
     """Those of the last generation first, as they hold the run's state; then the rest as they arrived."""
@@ -109,7 +113,7 @@ def decide(view: View, me: str, *, last_call_over: bool) -> Decision:
         return too_few
     if me not in sitting and not last_call_over:
         return Wait("Giving other nodes a moment to arrive.")
-    return Form(tuple(member.id for member in sorted(seating.seated, key=lambda member: member.node_rank)))
+    return Form(seating.ranked)
 
 
 def shortage(view: View) -> Wait | None:
@@ -126,7 +130,17 @@ def shortage(view: View) -> Wait | None:
 def is_replaced(view: View, generation: Generation) -> bool:
     """An etcd that shows no generation has lost its data, which is no reason to stop."""
     shown = view.generation
-    return shown is not None and (shown.id != generation.id or shown.state == "broken")
+    if shown is None or is_growing(view, generation):
+        return False
+    return shown.id != generation.id or shown.state == "broken"
+
+
+def is_growing(view: View, generation: Generation) -> bool:
+    """Whether a successor is forming that has room for all of this generation, which may work on meanwhile."""
+    shown = view.generation
+    if not (shown and shown.is_growth and shown.state == "open"):
+        return False
+    return shown.parent == generation.id and set(generation.members) <= set(shown.members)
 
 
 def lapsed(view: View, generation: Generation) -> list[str]:

@@ -97,6 +97,29 @@ class Session:
             self.board.wait_for_change(POLL_SECONDS)
         return None
 
+    def grow(self, present: Generation, give_up: Callable[[], bool]) -> Generation | None:
+        """Agree on a successor that lets newcomers in, without ending `present`. None if there is no call for one."""
+        while not give_up():
+            view = self.view
+            if decisions.is_growing(view, present):
+                self.generation = view.generation
+                return self.generation
+            if not (view.generation == present and decisions.has_newcomer(view, present)):
+                break
+            grown = Generation(id=new_id(), parent=present.id, members=decisions.seat(view).ranked, is_growth=True)
+            with suppress(Unreachable):
+                self.board.replace(self.role, view, grown)
+            self.board.wait_for_change(POLL_SECONDS)
+        return None
+
+    def call_off_growth(self, present: Generation, give_up: Callable[[], bool]) -> None:
+        """Mark the successor broken, however long etcd takes to answer."""
+        while not give_up() and ((view := self.view).generation is None or decisions.is_growing(view, present)):
+            with suppress(Unreachable):
+                self._publish()
+                self.board.mark_broken(self.role, view)
+            self.board.wait_for_change(POLL_SECONDS)
+
     def check_forming(self, generation: Generation) -> None:
         """Raise unless every member can still turn up."""
         view = self.view

@@ -4,25 +4,25 @@ import time
 
 import torch
 
-from rdzv.checkpoint.archive import Archive, Found
+from rdzv.checkpoint.archive import Found
 from rdzv.checkpoint.manifest import Damaged, Position
 from rdzv.checkpoint.snapshot import MODEL, Snapshot, State
 from rdzv.console import say
-from rdzv.curves.journal import Journal
 from rdzv.group.base import Group
 from rdzv.group.transfer import broadcast_tensors
+from rdzv.replica.storage import Storage
 
 LOOK_AGAIN_AFTER_SECONDS = 10
 LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
 
 
 class Alignment:
-    def __init__(self, state: State, archive: Archive, journal: Journal) -> None:
+    def __init__(self, state: State, storage: Storage) -> None:
         self._state = state
-        self._archive = archive
-        self._journal = journal
+        self._storage = storage
+        self._archive = storage.archive
+        self._journal = storage.journal
         self.position = Position()
-        self.saved = self.position.order
         self.look_for_checkpoint()
 
     def look_for_checkpoint(self) -> None:
@@ -39,7 +39,7 @@ class Alignment:
             self.look_for_checkpoint()
         else:
             self.position = self.checkpoint.manifest.position
-            self.saved = self.position.order
+            self._storage.saved = self.position.order
 
     def align(self, group: Group) -> None:
         if self.position.step == 0 and time.monotonic() - self._looked_at > LOOK_AGAIN_AFTER_SECONDS:

@@ -1,9 +1,9 @@
 """Where a Replica's groups come from. This is the plain case: one process, with no launcher."""
 
-import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
 
 from rdzv.group.base import Alone, Group
 from rdzv.hub.client import Hub
@@ -16,6 +16,7 @@ class Worker:
     """What a cluster needs to know of its Replica."""
 
     identity: Identity
+    device: torch.device
     outcome: str  # names this run at this length
     watchdog: Watchdog
     is_leaving: Callable[[], bool]
@@ -40,11 +41,16 @@ class Cluster:
         """Whether others are at work, so that this worker cannot judge from a checkpoint that the run is over."""
         return False
 
-    def wants_regroup(self) -> bool:
-        """Asked at every step, so it never waits."""
+    def has_successor(self) -> bool:
+        """Whether a group with newcomers in it has formed behind the training. Asked at every step; never waits."""
         return False
 
+    def take_successor(self) -> Group:
+        """Once every worker has it."""
+        raise NotImplementedError
+
     def was_dropped(self) -> bool:
+        """Whether the present group has been given up. Asked at every step; never waits."""
         return False
 
     def has_ended(self) -> bool:
@@ -55,8 +61,3 @@ class Cluster:
 
     def close(self) -> None:
         """Leave."""
-
-
-def worker_name() -> str:
-    several = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
-    return socket.gethostname() + (f"/{os.environ['LOCAL_RANK']}" if several else "")

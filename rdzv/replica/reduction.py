@@ -20,6 +20,7 @@ class News(IntFlag):
     NONE = 0
     SAVE = auto()
     REGROUP = auto()
+    HAS_SUCCESSOR = auto()
     LEAVING = auto()
     CAN_SHRINK_SCALE = auto()
 
@@ -31,6 +32,9 @@ class Outcome:
 
     def anyone(self, news: News) -> bool:
         return any(each & news for each in self.news)
+
+    def everyone(self, news: News) -> bool:
+        return all(news in each for each in self.news)
 
 
 class Reduction:
@@ -66,7 +70,7 @@ class Reduction:
             self._sync.start(parameters, 1 / self._scale.value)
         has_gradient = sum(1 << index for index, each in enumerate(parameters) if each.grad is not None)
         news |= News.CAN_SHRINK_SCALE if self._scale.can_shrink else News.NONE
-        reports = self._group.gather([tally.weight, tally.sums(), f"{has_gradient:x}", self._buffers.changed(), news])
+        reports = self._group.gather([tally.weight, tally.sums, f"{has_gradient:x}", self._buffers.changed(), news])
         weights, sums, masks, changed_buffers, all_news = zip(*reports, strict=True)
         self._buffers.follow_rank_zero(self._group, set().union(*changed_buffers))
 

@@ -1,21 +1,16 @@
 """The Replica's life: open, hand out steps, regroup when one fails, and store the result."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from rdzv import console
-from rdzv.checkpoint.archive import Archive
 from rdzv.checkpoint.manifest import Position
 from rdzv.checkpoint.snapshot import State, Stateful
-from rdzv.console import Waiting, say
-from rdzv.curves.journal import Journal
-from rdzv.curves.recorder import Recorder
+from rdzv.console import say
 from rdzv.errors import GenerationBroken, RdzvError
 from rdzv.failures import explain_errors
 from rdzv.group.base import Group
@@ -23,19 +18,19 @@ from rdzv.identity import digest
 from rdzv.launch import Launch
 from rdzv.layout import RunFolder
 from rdzv.replica.alignment import Alignment
-from rdzv.replica.cluster import Cluster, Worker, worker_name
+from rdzv.replica.cluster import Cluster, Worker
 from rdzv.replica.elastic import ElasticCluster
 from rdzv.replica.fingerprints import identify, name_of_run
 from rdzv.replica.fixed import FixedCluster
-from rdzv.replica.reduction import News, Outcome, Reduction, diverged
+from rdzv.replica.reduction import News, Outcome, Reduction
 from rdzv.replica.settings import Settings
 from rdzv.replica.signals import LeaveRequest
 from rdzv.replica.step import Share, Step, Tally
+from rdzv.replica.storage import Storage
 from rdzv.replica.watchdog import Watchdog
 from rdzv.sync.scaling import LossScale
 
 ALIGN_EVERY_STEPS = 200  # unlike cards round differently, so their replicas drift apart
-LEAVER_UPLOAD_SECONDS = 20  # torchrun kills a worker 30 s after a signal
 
 
 class Replica:
@@ -62,12 +57,11 @@ class Replica:
         self._failure: GenerationBroken | None = None
         self._others_go_on = False
         self._finished = False
-        self._saved_at = time.monotonic()
 
     @property
     def run(self) -> str:
         """The run's name."""
-        return self._folder.name
+        return self._storage.folder.name
 
     @property
     def steps_done(self) -> int:
@@ -84,7 +78,7 @@ class Replica:
 
     def log(self, tag: str, value: float | str) -> None:
         """Add a number or a text to the run's TensorBoard, at the latest committed step."""
-        self._journal.add(tag, self._position.step, value if isinstance(value, str) else float(value))
+        self._storage.journal.add(tag, self._position.step, value if isinstance(value, str) else float(value))
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -110,7 +104,7 @@ class Replica:
                 self._load_final_checkpoint()
                 break
             else:
-                self._regroup()
+                self._move_to(self._cluster.next_group)
         self._finish(was_complete)
 
     def __exit__(
@@ -126,10 +120,10 @@ class Replica:
             update_was_cut_short = bool(error and self._step and self._outcome and not self._step.is_evaluation)
             if not (self._others_go_on or update_was_cut_short):
                 self._save()
-                self._deliver(deadline=time.monotonic() + LEAVER_UPLOAD_SECONDS)
+                self._storage.deliver_before_leaving()
             if self._others_go_on:
                 say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
-            elif (saved := self._alignment.saved[0]) and not self._archive.write_error:
+            elif (saved := self._storage.saved[0]) and not self._storage.archive.write_error:
                 say(f"Run {self.run} is saved at step {saved}. The same command resumes it.")
 
     @property
@@ -139,24 +133,16 @@ class Replica:
     def _open(self, opened: ExitStack) -> None:
         settings = self._settings
         cluster = self._cluster = _find_cluster()
-        folder = self._folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
-        _check_writable(folder.root)
+        folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
         identity = identify(settings, folder.name, self._state.model)
-
-        deliver = partial(cluster.hub.record, folder.name) if cluster.hub else Recorder(folder).add
-        self._journal = Journal(folder.outbox, deliver, worker_name(), recipe=digest(identity.adjustable))
-        opened.callback(self._journal.close)
-        send_metrics = partial(self._journal.wait_until_delivered, 2)
-        self._archive = Archive(
-            folder, cluster.hub, identity, settings.checkpoint_keep, self._journal.seal, send_metrics
-        )
-        opened.callback(self._archive.close)
-        self._alignment = Alignment(self._state, self._archive, self._journal)
+        self._storage = Storage(folder, cluster.hub, identity, settings)
+        opened.callback(self._storage.close)
+        self._alignment = Alignment(self._state, self._storage)
 
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
         outcome = digest([folder.name, identity.fixed, settings.steps])
-        cluster.enter(Worker(identity, outcome, self._watchdog, self._leave.__bool__, self._save))
+        cluster.enter(Worker(identity, self._state.device, outcome, self._watchdog, self._leave.__bool__, self._save))
         opened.callback(cluster.close)
         self._leave.listen()
         opened.callback(self._leave.close)
@@ -176,9 +162,13 @@ class Replica:
                 return
             self._alignment.load_checkpoint()
 
-    def _regroup(self) -> None:
-        if group := self._cluster.next_group():
-            self._group = group
+    def _move_to(self, next_group: Callable[[], Group | None]) -> None:
+        self._leave_group()
+        try:
+            self._group = next_group()
+        except GenerationBroken as error:
+            self._abandon(error)
+        if group := self._group:
             self._reduction = Reduction(self._state, group, self._scale)
             self._align(group)
 
@@ -212,6 +202,9 @@ class Replica:
         step = self._step
         if step is None or self._outcome or self._failure:
             raise RdzvError("Call step.commit() once for each step.")
+        if tally.weight:
+            tally.settle()  # a card that hangs does so here, as it runs behind the code
+            self._watchdog.made_progress()
         self._watchdog.begin(None)
         try:
             self._outcome = self._reduction.run(step.number, step.is_evaluation, tally, self._news())
@@ -230,10 +223,11 @@ class Replica:
 
     def _news(self) -> News:
         news = News.LEAVING if self._leave else News.NONE
-        if self._cluster.wants_regroup():
+        if self._cluster.was_dropped():
             news |= News.REGROUP
-        is_due = time.monotonic() - self._saved_at >= self._settings.checkpoint_every_seconds
-        if is_due and not self._archive.is_writing and self._group and self._group.rank == 0:
+        elif self._cluster.has_successor():
+            news |= News.HAS_SUCCESSOR
+        if self._storage.save_is_due and self._group and self._group.rank == 0:
             news |= News.SAVE
         return news
 
@@ -259,26 +253,23 @@ class Replica:
                 stayers = [news for news in outcome.news if News.LEAVING not in news]
                 self._others_go_on = News.LEAVING in outcome.news[group.rank] and bool(stayers)
             self._leave_group()
+        elif outcome.everyone(News.HAS_SUCCESSOR):
+            self._move_to(self._cluster.take_successor)
         elif evaluation_is_next or (position.validation is None and position.step % ALIGN_EVERY_STEPS == 0):
             self._align(group)
 
     def _save(self) -> None:
-        position = self._position
-        if position.order > self._alignment.saved:
-            if self._state.has_nan():
-                raise diverged(f"The weights turned NaN at step {position.step}.")
-            self._archive.save(self._state.capture(), position)
-            self._alignment.saved, self._saved_at = position.order, time.monotonic()
+        self._storage.save(self._state, self._position)
 
     def _finish(self, was_complete: bool) -> None:
         self._leave_group()
         is_final = self._is_final(self._position)
         if is_final:
             self._save()
-        if not self._deliver(deadline=None):
+        if not self._storage.deliver(give_up=self._leave.__bool__):
             raise SystemExit(128 + (self._leave.signal or 0))
-        if is_final and self._archive.write_error and not self._cluster.has_ended():
-            raise RdzvError(f"{self._archive.write_error}. Make room; the same command then resumes the run.")
+        if is_final and (write_error := self._storage.archive.write_error) and not self._cluster.has_ended():
+            raise RdzvError(f"{write_error}. Make room; the same command then resumes the run.")
         self._cluster.finish()
         self._finished = True
         if was_complete:
@@ -289,27 +280,8 @@ class Replica:
             say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
             say("This etcd remembers that, so to start over, give the run another name.")
 
-    def _deliver(self, deadline: float | None) -> bool:
-        """Wait until the coordinator has everything. Without a deadline, only Ctrl-C ends the wait early."""
-        self._archive.hurry = True
-        waiting = Waiting(quiet_seconds=2)
-        while not (self._journal.wait_until_delivered(0.2) and self._archive.wait_until_delivered(0.2)):
-            trouble = self._journal.trouble or self._archive.trouble
-            if self._leave if deadline is None else (trouble or time.monotonic() > deadline):
-                say(f"The coordinator does not have everything yet. The next start sends it from {self._folder.path}.")
-                return False
-            waiting.because(f"{trouble} Still trying." if trouble else "Sending the checkpoint to the coordinator.")
-        return True
-
 
 def _find_cluster() -> Cluster:
     if launch := Launch.inherited():
         return ElasticCluster(launch)
     return FixedCluster() if "WORLD_SIZE" in os.environ else Cluster()
-
-
-def _check_writable(folder: Path) -> None:
-    try:
-        (folder / "runs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise RdzvError(f"Cannot keep checkpoints in {folder}: {error.strerror}. Choose another folder.") from error

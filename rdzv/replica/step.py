@@ -1,11 +1,11 @@
 """One step, as the training loop sees it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 
+from rdzv.devices import read_numbers
 from rdzv.errors import RdzvError
 
 Metrics = Mapping[str, torch.Tensor | float]
@@ -29,21 +29,28 @@ class Tally:
 
     def __init__(self) -> None:
         self.weight = 0.0
-        self._terms: dict[str, list[tuple[torch.Tensor | float, float]]] = defaultdict(list)
+        self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
+        self._terms: list[tuple[str, torch.Tensor, float]] = []
 
     def add(self, metrics: Metrics, weight: float) -> None:
         self.weight += weight
         for name, value in metrics.items():
-            if isinstance(value, torch.Tensor) and value.numel() != 1:
+            if not isinstance(value, torch.Tensor):
+                self._count(name, float(value), weight)
+            elif value.numel() == 1:
+                self._terms.append((name, value.detach().reshape(()), weight))
+            else:
                 raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
-            self._terms[name].append((value.detach() if isinstance(value, torch.Tensor) else value, weight))
 
-    def sums(self) -> dict[str, tuple[float, float]]:
-        """For each metric, its weighted sum and the weight behind it."""
-        return {
-            name: (sum(float(value) * weight for value, weight in terms), sum(weight for _, weight in terms))
-            for name, terms in self._terms.items()
-        }
+    def settle(self) -> None:
+        """Wait for the device, and complete `sums`."""
+        terms, self._terms = self._terms, []
+        for (name, _, weight), value in zip(terms, read_numbers([tensor for _, tensor, _ in terms]), strict=True):
+            self._count(name, value, weight)
+
+    def _count(self, name: str, value: float, weight: float) -> None:
+        total, weights = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = total + value * weight, weights + weight
 
 
 class Step:

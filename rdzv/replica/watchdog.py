@@ -5,10 +5,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Literal, NamedTuple
 
 from rdzv import console
 from rdzv.failures import Failure
+from rdzv.torch_private import is_compiling
 
 TICK_SECONDS = 0.25
 SLACK = 10  # times the longest seen
@@ -16,6 +18,7 @@ SHORTEST_DEADLINE_SECONDS = 10.0
 # A first time may compile, start loaders or fill caches.
 SHORTEST_FIRST_DEADLINE_SECONDS = 120.0  # when a peer has done the same, and can judge
 FIRST_DEADLINE_SECONDS = 600.0
+COMPILER_SLACK = 60  # torch.compile starts over at any step that brings a new shape
 DEADLINES_BEFORE_EXIT = 6
 
 Work = Literal["training", "updating", "evaluating", "reporting"]
@@ -81,7 +84,8 @@ class Watchdog:
 
     def _keep_watching(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
-            self._seconds += TICK_SECONDS if self._work else 0
+            if self._work:
+                self._seconds += TICK_SECONDS / (COMPILER_SLACK if is_compiling(self._frame()) else 1)
             if not self.is_overdue:
                 continue
             if not self._told:
@@ -92,6 +96,9 @@ class Watchdog:
                 Failure(f"{self._describe()}\nThe others went on without it.", restart_may_help=True).report()
                 os._exit(1)  # the training thread is stuck, so nothing gentler can work
 
+    def _frame(self) -> FrameType | None:
+        return sys._current_frames().get(self._thread_id)
+
     def _describe(self) -> str:
-        stack = "".join(traceback.format_stack(sys._current_frames().get(self._thread_id), limit=6)).rstrip()
+        stack = "".join(traceback.format_stack(self._frame(), limit=6)).rstrip()
         return f"This worker has been {self._work} for {self._seconds:.0f} s, far longer than usual. It is at:\n{stack}"

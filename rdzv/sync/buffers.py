@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from rdzv.devices import read_numbers
 from rdzv.group.base import Group
 from rdzv.group.transfer import broadcast_tensors
 
@@ -19,17 +20,17 @@ class Buffers:
         self._before = {name: self._model.get_buffer(name).detach().clone() for name in self._names}
 
     def changed(self) -> list[int]:
-        return [
-            index
-            for index, name in enumerate(self._names)
-            if not torch.equal(self._model.get_buffer(name), self._before[name])
-        ]
+        pairs = [(self._model.get_buffer(name), self._before[name]) for name in self._names]
+        differ = [(now != then).any() if now.shape == then.shape else torch.tensor(True) for now, then in pairs]
+        return [index for index, differs in enumerate(read_numbers(differ)) if differs]
 
     def follow_rank_zero(self, group: Group, changed: set[int]) -> None:
         if changed and group.size > 1:
             names = [self._names[index] for index in sorted(changed)]
             own = {name: self._model.get_buffer(name) for name in names} if group.rank == 0 else None
-            self._set(broadcast_tensors(group, 0, own)[0])
+            values, _ = broadcast_tensors(group, 0, own)
+            if own is None:
+                self._set(values)
 
     def roll_back(self) -> None:
         self._set(self._before)

@@ -55,7 +55,7 @@ class ExactSync:
         for dtype in dict.fromkeys(wire_types):
             indices = [index for index, wire_type in enumerate(wire_types) if wire_type == dtype]
             sizes = [parameters[index].numel() for index in indices]
-            self._flats.append(torch.empty(sum(sizes), dtype=dtype))
+            self._flats.append(torch.empty(sum(sizes), dtype=dtype, device=parameters[0].device))
             for index, part in zip(indices, self._flats[-1].split(sizes), strict=True):
                 slots[index] = part.view(parameters[index].shape)
         self._slots = [slots[index] for index in range(len(parameters))]

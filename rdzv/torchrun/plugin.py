@@ -2,18 +2,29 @@
 
 import logging
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from rdzv.torch_private import replace_backend
+from rdzv import torch_private
 
 
 def load() -> Callable[[Any], Any]:
     """torch registers the result as `etcd-v3`. We take `etcd` too, as torch's own needs the old v2 API."""
     if os.environ.get("RDZV_STOCK", "0") in ("", "0"):
-        replace_backend("etcd", _create)
+        torch_private.replace_backend("etcd", _create)
         logging.getLogger("torch.distributed.run").addFilter(_is_true_of_us)
+    if sys.platform == "win32":
+        torch_private.before_any_backend(_mend_windows)
     return _create
+
+
+def _mend_windows() -> None:
+    torch_private.mend_windows_signals()
+    torch_private.mend_windows_store()
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT"  # Windows has no others
+    os.environ.setdefault("USE_LIBUV", "0")
+    os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # a worker would ask for libuv to reach it
 
 
 def _create(parameters: Any) -> Any:

@@ -29,10 +29,6 @@ def tidy_torchrun() -> None:
         for name in _NOISY_LOGGERS:
             logging.getLogger(name).setLevel(logging.CRITICAL)
     torch_private.skip_name_lookups()
-    if sys.platform == "win32":
-        torch_private.mend_windows_signals()
-        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT"  # Windows has no others
-        os.environ.setdefault("USE_LIBUV", "0")  # its wheels are built without
 
 
 def _explain_agent(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -12,12 +12,13 @@ import psutil
 from rdzv.coordinator.etcd_binary import environment, find_etcd
 from rdzv.coordinator.ports import holder_of
 from tests.harness.lan import Lan
-from tests.harness.processes import Process, is_alive
+from tests.harness.processes import Process, marked
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 MAIN = ROOT / "train" / "main.py"
 WORKLOAD = ROOT / "tests" / "workload"
+STARTUP = ROOT / "tests" / "harness" / "startup"
 
 # Hides the other machines' folders behind this one's, then runs the command.
 _ENTER = 'hostname "$1" && mount --rbind "$2" "$3" && cd "$3" && shift 3 && exec "$@"'
@@ -63,12 +64,7 @@ class Lab:
 
     def survivors(self):
         """Whatever this lab started, however indirectly, that still runs."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("RDZV_TEST_LAB") == str(self.folder) and is_alive(process):
-                    found.append(process)
-        return found
+        return marked(lambda mark: Path(mark).parent == self.folder)
 
     def close(self):
         for process in self.processes:
@@ -81,6 +77,8 @@ class Lab:
 
 
 class Machine:
+    launcher = BIN / "torchrun"
+
     def __init__(self, lab, name):
         self.lab = lab
         self.name = name
@@ -94,7 +92,6 @@ class Machine:
             **environment(),
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "RDZV_ETCD": str(etcd_path()),
-            "RDZV_TEST_LAB": str(self.lab.folder),
             "OMP_NUM_THREADS": "1",
             **(env or {}),
         }
@@ -108,7 +105,7 @@ class Machine:
 
     def torchrun(self, *script, nnodes="1:8", flags=(), env=None):
         rendezvous = ["--rdzv_backend=etcd", f"--rdzv_endpoint={self.lab.endpoint}", f"--nnodes={nnodes}"]
-        return self.start(BIN / "torchrun", *rendezvous, *flags, *script, env=env)
+        return self.start(self.launcher, *rendezvous, *flags, *script, env=env)
 
     def python(self, *arguments, env=None):
         return self.start(sys.executable, *arguments, env=env)

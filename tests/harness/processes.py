@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 PATIENCE_SECONDS = 120
+MARK = "RDZV_TEST_LOG"
 
 
 def until(condition, what, seconds=PATIENCE_SECONDS):
@@ -27,8 +28,18 @@ def is_alive(process):
         return False
 
 
+def marked(is_wanted):
+    """What we started, however indirectly, and still runs. Orphans and Wine's processes have no telling parent."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            mark = process.environ().get(MARK)
+            found += [process] if mark and is_wanted(mark) and is_alive(process) else []
+    return found
+
+
 class Process:
-    def __init__(self, command, log, **options):
+    def __init__(self, command, log, env, **options):
         self.log = log
         with log.open("wb") as file:
             self.popen = subprocess.Popen(
@@ -39,6 +50,7 @@ class Process:
                 start_new_session=True,
                 # A shell's background jobs inherit an ignored Ctrl-C.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                env=env | {MARK: str(log)},
                 **options,
             )
 
@@ -73,11 +85,8 @@ class Process:
         return self.output
 
     def family(self):
-        with suppress(psutil.NoSuchProcess):
-            if self.running:
-                root = psutil.Process(self.popen.pid)
-                return [root, *root.children(recursive=True)]
-        return []
+        """The process itself comes first."""
+        return sorted(marked(str(self.log).__eq__), key=lambda process: process.pid != self.popen.pid)
 
     def children(self, word):
         found = []
@@ -105,6 +114,7 @@ class Process:
         family = self.family()
         self._signal_all(family, signal.SIGSTOP)
         self._signal_all(family, signal.SIGKILL)
+        self.popen.kill()  # even in the instant in which it shows no environment
         self.popen.wait()
         until(lambda: not any(map(is_alive, family)), "the killed processes to go")
 

@@ -6,10 +6,14 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
+from types import SimpleNamespace
+
+import torch
 
 
 def read(name):
@@ -30,18 +34,25 @@ def springs(place):
 
 def die_at(place):
     if springs(place):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))  # on Windows, that is as abrupt
 
 
-def in_user_code(model):
-    if model.training and springs("hang"):  # a first evaluation gets minutes
+def hang_at(place):
+    if springs(place):
         while not read("release"):
             time.sleep(0.05)
         Path("release").unlink()
+
+
+def in_user_code(model):
+    if model.training:  # a first evaluation gets minutes
+        hang_at("hang")
     if springs("slow"):
         time.sleep(12)
     if springs("corrupt"):
         model.head.weight.data.mul_(1.5)
+    if springs("overflow"):
+        hook = model.head.bias.register_hook(lambda gradient: hook.remove() or gradient * float("inf"))
     if read("trap") == "raise":
         raise KeyError("a bug in the task")
     if not model.training:
@@ -63,8 +74,16 @@ def _wrap(owner, name, before=None, after=None):
     setattr(owner, name, wrapper)
 
 
+def _spare_the_compiler():
+    """An optimizer imports torch's compiler just to switch it off, which is half of a worker's start."""
+    if "torch._dynamo" not in sys.modules and "pytest" not in sys.modules:
+        switched_off = SimpleNamespace(disable=lambda function, *_, **__: function, graph_break=lambda: None)
+        torch._dynamo = sys.modules["torch._dynamo"] = switched_off
+
+
 @cache
 def install():
+    _spare_the_compiler()
     from rdzv.checkpoint.snapshot import Snapshot
     from rdzv.group.gloo import GlooGroup
     from rdzv.membership.space import Space
@@ -86,6 +105,6 @@ def install():
 
     _wrap(Reduction, "run", before_commit, after_commit)
     _wrap(ExactSync, "start", after=lambda *_: die_at("reduction"))
-    _wrap(Space, "exchange", after=lambda *_: die_at("regroup"))
+    _wrap(Space, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
     _wrap(GlooGroup, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))

@@ -1,0 +1,96 @@
+"""Choosing between NCCL and Gloo. Every worker sees the same offers, so all choose alike."""
+
+import os
+import sys
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel
+
+from rdzv.console import say
+from rdzv.errors import GenerationBroken
+from rdzv.group.base import Group
+from rdzv.group.gloo import require_gloo
+from rdzv.group.nccl import NcclGroup
+from rdzv.group.waiting import Check
+
+# Gloo's transport on Linux cannot talk to the one on Windows and macOS; both sides would just time out.
+SYSTEM = "Linux or WSL2" if sys.platform == "linux" else "Windows or macOS"
+
+
+class Offer(BaseModel, frozen=True):
+    """What a worker brings to a group."""
+
+    name: str
+    gpu: str = ""  # its UUID
+    no_nccl: str = ""  # why this worker cannot use NCCL
+
+
+def why_not_nccl(offers: Sequence[Offer]) -> str | None:
+    for offer in offers:
+        if offer.no_nccl:
+            return f"{offer.name} {offer.no_nccl}"
+    shared = [(one, other) for one, other in combinations(offers, 2) if one.gpu == other.gpu]
+    return f"{shared[0][0].name} and {shared[0][1].name} share a GPU" if shared else None
+
+
+class Transports:
+    """One worker's side of the choice, from group to group."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        require_gloo()
+        self._device = device
+        self._told = ""
+        gpu = _gpu_id(device)
+        self.offer = Offer(name=name, gpu=gpu or "", no_nccl=_obstacle(device, gpu))
+
+    def fastest(self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check) -> Group:
+        """NCCL beside `gloo` if every worker has it and a GPU of its own, and it connects. Else `gloo`."""
+        reason, group = why_not_nccl(offers), gloo
+        if reason is None:
+            group, reason = self._try_nccl(gloo, offers, store, check)
+        self.tell(reason)
+        return group
+
+    def tell(self, why_gloo: str | None) -> None:
+        choice = f"Gloo, as {why_gloo}" if why_gloo else "NCCL, as every worker has it and a GPU of its own"
+        if choice != self._told:
+            self._told = choice
+            say(f"Using {choice}.")
+
+    def _try_nccl(
+        self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check
+    ) -> tuple[Group, str | None]:
+        nccl, trouble = None, ""
+        try:
+            nccl = NcclGroup(gloo, dist.PrefixStore("nccl", store), self._device, check)
+        except GenerationBroken:
+            raise
+        except (RuntimeError, TimeoutError) as error:
+            trouble = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
+        try:
+            troubles = gloo.gather(trouble)
+        except GenerationBroken:
+            if nccl:
+                nccl.discard()
+            raise
+        if nccl and not any(troubles):
+            return nccl, None
+        if nccl:
+            nccl.discard()
+        self.offer = self.offer.model_copy(update={"no_nccl": trouble})  # so that no later regroup waits for it
+        return gloo, next(f"{offer.name} {each}" for offer, each in zip(offers, troubles, strict=True) if each)
+
+
+def _gpu_id(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def _obstacle(device: torch.device, gpu: str | None) -> str:
+    if gpu is None:
+        return f"trains on its {device.type.upper()}"
+    if os.environ.get("RDZV_NO_NCCL", "0") not in ("", "0"):
+        return "has RDZV_NO_NCCL set"
+    return "" if dist.is_nccl_available() else "has no NCCL, which exists only on Linux"

@@ -1,0 +1,95 @@
+"""Which build of torch this machine needs. The installer uses it too, so: Python 3.9, and only its own library."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+
+TESTED_TORCH = "2.13.0"
+INSTALLER = r"python scripts\install.py" if sys.platform == "win32" else "python3 scripts/install.py"
+NO_GLOO = (
+    "This torch has no working Gloo, which carries gradients between PCs (on Windows, 2.8 to 2.10 lack it). "
+    f"To get one that has, run this in the project's folder: {INSTALLER}"
+)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: float | None  # old drivers do not tell
+    driver: int
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    oldest_driver: int
+    oldest_card: float
+    newest_card: float
+
+    def runs_on(self, card: Card) -> bool:
+        return card.capability is None or self.oldest_card <= card.capability <= self.newest_card
+
+
+# From the support matrix in torch's RELEASE.md. A driver runs every CUDA of its own major version.
+BUILDS = [Build("cu130", 580, 7.5, 99), Build("cu126", 528, 5.0, 9.9)]
+
+
+class Unsupported(Exception):
+    """No CUDA build fits. The text says what to do."""
+
+
+def find_cards() -> list[Card]:
+    """The NVIDIA cards that the driver shows."""
+    # WSL2 has the program in a folder that is not on every shell's PATH.
+    program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path="/usr/lib/wsl/lib")
+    for fields in ("driver_version,compute_cap,name", "driver_version,name") if program else ():
+        command = [str(program), f"--query-gpu={fields}", "--format=csv,noheader"]
+        try:
+            text = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
+            rows = [dict(zip(fields.split(","), line.split(", "))) for line in text.strip().splitlines()]
+            return [_card(row) for row in rows]
+        except (OSError, subprocess.SubprocessError, ValueError, KeyError):
+            continue
+    return []
+
+
+def _card(row: dict[str, str]) -> Card:
+    capability = float(row["compute_cap"]) if "compute_cap" in row else None
+    return Card(row["name"].strip(), capability, int(row["driver_version"].partition(".")[0]))
+
+
+def choose_build(cards: list[Card]) -> str:
+    """The newest build that all cards can run or, if none can, that the newest card can."""
+    newest = max(cards, key=lambda card: card.capability or 0)
+    fitting = [build for build in BUILDS if all(map(build.runs_on, cards))]
+    fitting = fitting or [build for build in BUILDS if build.runs_on(newest)]
+    if not fitting:
+        raise Unsupported(f"The {newest.name} is too old for torch {TESTED_TORCH}.")
+    for build in fitting:
+        if newest.driver >= build.oldest_driver:
+            return build.name
+    raise Unsupported(
+        f"The {newest.name} has NVIDIA driver {newest.driver}, and torch needs {fitting[-1].oldest_driver} or later. "
+        f"Update the driver, then run: {INSTALLER}"
+    )
+
+
+def why_no_cuda(cuda_version: str | None) -> str | None:
+    """Why a torch built for this CUDA cannot use the machine's NVIDIA card, with the fix. None: there is no card."""
+    cards = find_cards()
+    if not cards:
+        return None
+    try:
+        wanted = choose_build(cards)
+    except Unsupported as error:
+        return str(error)
+    if cuda_version and wanted == f"cu{cuda_version.replace('.', '')}":
+        return f"torch cannot start CUDA on the {cards[0].name}. Restart the PC, or install its driver again."
+    kind = f"is built for CUDA {cuda_version}" if cuda_version else "is the CPU-only build"
+    return (
+        f"This PC's {cards[0].name} needs torch's {wanted} build, and the installed torch {kind}. "
+        f"To replace it, run this in the project's folder: {INSTALLER}"
+    )

@@ -1,0 +1,71 @@
+"""What a worker keeps of its run: curves and checkpoints, here and on the coordinator."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from rdzv.checkpoint.archive import Archive
+from rdzv.checkpoint.manifest import Position
+from rdzv.checkpoint.snapshot import State
+from rdzv.console import Waiting, say, worker_name
+from rdzv.curves.journal import Journal
+from rdzv.curves.recorder import Recorder
+from rdzv.errors import RdzvError
+from rdzv.hub.client import Hub
+from rdzv.identity import Identity, digest
+from rdzv.layout import RunFolder
+from rdzv.replica.reduction import diverged
+from rdzv.replica.settings import Settings
+
+LEAVER_UPLOAD_SECONDS = 20  # torchrun kills a worker 30 s after a signal
+
+
+class Storage:
+    def __init__(self, folder: RunFolder, hub: Hub | None, identity: Identity, settings: Settings) -> None:
+        try:
+            folder.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            problem = f"Cannot keep checkpoints in {folder.root}: {error.strerror}."
+            raise RdzvError(f"{problem} Choose another folder.") from error
+        self.folder = folder
+        deliver = partial(hub.record, folder.name) if hub else Recorder(folder).add
+        self.journal = Journal(folder.outbox, deliver, worker_name(), recipe=digest(identity.adjustable))
+        self.archive = Archive(folder, hub, identity, settings.checkpoint_keep, self.journal.wait_until_delivered)
+        self.saved = Position().order
+        self._every_seconds = settings.checkpoint_every_seconds
+        self._saved_at = time.monotonic()
+
+    @property
+    def save_is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._every_seconds and not self.archive.is_writing
+
+    def save(self, state: State, position: Position) -> None:
+        if position.order > self.saved:
+            if state.has_nan():
+                raise diverged(f"The weights turned NaN at step {position.step}.")
+            self.archive.save(state.capture(), position)
+            self.saved, self._saved_at = position.order, time.monotonic()
+
+    def deliver_before_leaving(self) -> None:
+        deadline = time.monotonic() + LEAVER_UPLOAD_SECONDS
+        self.deliver(give_up=lambda: bool(self._trouble) or time.monotonic() > deadline)
+
+    def deliver(self, give_up: Callable[[], bool]) -> bool:
+        """Wait until the coordinator has everything."""
+        self.archive.hurry = True
+        waiting = Waiting(quiet_seconds=2)
+        while not (self.journal.wait_until_delivered(0.2) and self.archive.wait_until_delivered(0.2)):
+            if give_up():
+                say(f"The coordinator does not have everything yet. The next start sends it from {self.folder.path}.")
+                return False
+            trouble = self._trouble
+            waiting.because(f"{trouble} Still trying." if trouble else "Sending the checkpoint to the coordinator.")
+        return True
+
+    def close(self) -> None:
+        self.archive.close()
+        self.journal.close()
+
+    @property
+    def _trouble(self) -> str | None:
+        return self.journal.trouble or self.archive.trouble

@@ -1,0 +1,144 @@
+"""Cards, without one: tests/workload/card.py stands in. tests/test_cuda.py has the same on a real one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from rdzv import RdzvError
+from rdzv.checkpoint.snapshot import State
+from rdzv.group.transports import Offer, why_not_nccl
+from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.workload.checker import check, curves, newest
+from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.toy import Toy
+from train import devices
+
+CARD = WORKLOAD / "card.py"
+JOB = Job(steps=300, eval_every=100, dropout=0)  # masks differ between kinds of device
+
+
+def start(machine, device, **options):
+    (machine.folder / "pace").write_text("0.3")
+    return machine.torchrun(CARD, MAIN, *JOB.overrides(), f"trainer.device={device}", **options)
+
+
+@pytest.mark.slow
+def test_cards_and_cpus_train_together_with_all_that_travels_staged_and_nccl_when_all_have_it(lab):
+    lab.serve()
+    a, b, cpu = machines = [lab.machine(name) for name in ("a", "b", "cpu")]
+    for machine in (a, b):
+        (machine.folder / "nccl").touch()
+    first, second = (start(machine, "card") for machine in (a, b))
+    trains(a, workers=2)
+    first.expect("Using NCCL, as every worker has it and a GPU of its own")
+    third = start(cpu, "cpu")
+    trains(cpu, workers=3)
+    first.expect("Using Gloo, as .* trains on its CPU")
+    assert int(first.expect(r"NCCL aborted after (\d+) sums")[1]) > 2
+
+    third.ctrl_c()
+    first.expect("Using NCCL", times=2)
+    trains(a, workers=2)
+    second.kill()
+    first.expect("NCCL aborted", times=2)
+    (b.folder / "nccl").write_text("broken")
+    second = start(b, "card")
+    first.expect("Using Gloo, as .* could not start NCCL .unhandled system error")
+    trains(b, workers=2)
+    full_speed(*machines)
+    for node in (first, second):
+        assert "READ" not in node.wait()
+    check(lab.mac.run_folder(), JOB)
+
+
+@pytest.mark.slow
+def test_a_plain_script_has_every_operation_on_a_card_which_gloo_alone_refuses(lab):
+    lab.serve()
+    pc = lab.machine("pc")
+    node = pc.torchrun(CARD, WORKLOAD / "collectives.py", "card", nnodes=1, flags=["--nproc_per_node=2"])
+    assert node.wait().count("All operations work on card") == 2
+    assert node.count("Using Gloo, as .* trains on its CARD") == 1
+
+    (pc.folder / "bare.py").write_text(
+        "import rdzv.torch_private, torch, torch.distributed as dist\n"
+        "gloo = rdzv.torch_private.gloo_group(dist.HashStore(), 0, 1, '127.0.0.1', dist.default_pg_timeout)\n"
+        "gloo.allreduce([torch.ones(1, device='card')]).wait()"
+    )
+    assert "unsupported device" in pc.python(CARD, "bare.py").wait("failure")
+
+
+@pytest.mark.slow
+def test_the_ddp_example_learns_without_a_launcher(lab):
+    output = lab.machine("pc").python(ROOT / "examples/ddp.py").wait()
+    assert float(output.rpartition("Mean squared error:")[2]) < 0.1
+
+
+@pytest.mark.slow
+def test_an_overflow_on_one_node_does_not_split_mixed_precisions_and_buffers_stay_equal(lab):
+    lab.serve()
+    job, common = Job(global_batch=24, micro_batch=6), ["task.batch_norm=true", "task.samples=96"]
+    arm(lab.machine("fp16"), "overflow")
+    names = ("fp16", "bf16")
+    nodes = [job.start(lab.machine(name), *common, f"trainer.precision={name}", nnodes=2) for name in names]
+    for node in nodes:
+        assert "Warning" not in node.wait()
+    assert "TRAP overflow" in nodes[0].output
+    for name in names:
+        assert [commit.step for commit in commits(lab.machine(name))][:3] == [1, 1, 2]
+    first, second = (newest(lab.machine(name).run_folder())[1] for name in names)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["norm.num_batches_tracked"] == 2 * job.steps
+    losses = [loss for _, loss in curves(lab.mac.run_folder())["train/loss"]]
+    assert sum(losses[-4:]) < 0.9 * sum(losses[:4])
+
+
+def test_nccl_needs_a_gpu_of_its_own_for_every_worker():
+    a, b = Offer(name="a", gpu="1"), Offer(name="b", gpu="2")
+    assert why_not_nccl([a, b]) is None
+    assert why_not_nccl([a, b, Offer(name="c", gpu="1")]) == "a and c share a GPU"
+    assert why_not_nccl([a, Offer(name="pc", gpu="3", no_nccl="has no NCCL")]) == "pc has no NCCL"
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((12, 0), "bf16"), ((8, 6), "bf16"), ((7, 5), "fp16")])
+def test_precision_follows_the_card(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert devices._best_precision(torch.device("cuda")) == precision
+
+
+def test_out_of_memory_names_a_micro_batch_with_which_the_run_resumes(train_here, monkeypatch):
+    job, loss, calls = Job(micro_batch=8, dropout=0), Toy.loss, []
+
+    def greedy(task, model, batch):
+        calls.append(None)
+        if len(calls) > 20 and len(batch["y"]) > 5:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return loss(task, model, batch)
+
+    monkeypatch.setattr(Toy, "loss", greedy)
+    with pytest.raises(RdzvError, match=r"(?s)Out of memory.*Try trainer\.micro_batch=4 "):
+        train_here(*job.overrides())
+    assert "Resuming from step 7," in train_here(*job.overrides(), "trainer.micro_batch=4")
+    check(next(Path("outputs/runs").iterdir()), job)
+    with pytest.raises(RdzvError, match="A smaller batch cannot help"):
+        train_here(*job.but(ballast=1 << 58).overrides())
+
+
+@pytest.mark.slow
+def test_compiling_changes_no_result(train_here):
+    job = Job(steps=8, global_batch=101, micro_batch=101)  # one shape, so it compiles once
+    output = train_here(*job.overrides(), "trainer.compile=true", "run=it")
+    assert (", compiled" in output) == bool(shutil.which("g++") or shutil.which("clang++"))
+    check(Path("outputs/runs/it"), job)
+
+
+def test_a_fused_optimizer_is_the_machines_choice_and_no_part_of_the_state():
+    model = torch.nn.Linear(2, 2)
+    fused, looped = (torch.optim.AdamW(model.parameters(), fused=choice) for choice in (True, False))
+    model(torch.ones(2)).sum().backward()
+    fused.step()
+    theirs, ours = (State({"model": model, "optimizer": optimizer}) for optimizer in (fused, looped))
+    ours.restore(theirs.capture())
+    assert looped.param_groups[0]["fused"] is False
+    assert ours.capture().fingerprint() == theirs.capture().fingerprint()

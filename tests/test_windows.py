@@ -1,0 +1,91 @@
+"""Windows' own Python and torch, under Wine, with `rdzv serve` on Linux."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.harness.wine import WindowsPC, Wine
+from tests.workload.checker import check, newest
+from tests.workload.job import Job, arm, commits, full_speed, trains
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(1500)]
+
+NOISE = r"Traceback|libuv|Unicode|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
+
+
+@pytest.fixture(scope="module")
+def wine():
+    wine = Wine()
+    yield wine
+    wine.close()
+
+
+@pytest.fixture
+def windows(lab, wine):
+    return lambda name: WindowsPC(lab, f"{name} Zoë 日本", wine)  # cp1252 lacks the last two
+
+
+def clean(output):
+    assert not re.search(NOISE, output, re.MULTILINE), output
+    return output
+
+
+def test_two_nodes_train_one_is_killed_and_a_replacement_heals(lab, windows):
+    lab.serve()
+    job, (a, b, c) = Job(steps=400, eval_every=100), map(windows, "abc")
+    first, second = (job.start(pc, pace=0.5) for pc in (a, b))
+    trains(a, workers=2)
+    second.kill()
+    trains(a, workers=1)
+    third = job.start(c)
+    trains(c, workers=2)
+    first.ctrl_c()
+    assert "The others go on" in clean(first.wait("failure"))
+    full_speed(a)
+    assert "Caught up with the others" in clean(third.wait())
+    assert len({commit.pid for commit in commits(a)}) == 1
+    check(lab.mac.run_folder(), job)
+
+
+def test_plain_scripts(lab, windows):
+    lab.serve()
+    gather = ROOT / "examples/all_gather.py"
+    nodes = [windows(f"{rank}").torchrun(gather, nnodes=2, flags=[f"--node_rank={rank}"]) for rank in range(2)]
+    for rank, node in enumerate(nodes):
+        assert f"[rank {rank}] gathered=[0, 1]" in clean(node.wait())
+    pc = windows("pc")
+    node = pc.start(pc.launcher, "--standalone", "--nproc_per_node=2", WORKLOAD / "collectives.py", "auto")
+    assert clean(node.wait()).count("All operations work") == 2
+
+
+def test_two_workers_on_a_node_restart_when_one_crashes(lab, windows):
+    lab.serve()
+    job, pc = Job(), windows("pc")
+    arm(pc, "after step 12")
+    output = clean(job.start(pc, flags=["--nproc_per_node=2", "--max-restarts=1"]).wait(seconds=240))
+    assert re.search(r"(?s)TRAP after step 12.*Restarting this node's workers.*Training with 2 workers", output)
+    check(lab.mac.run_folder(), job)
+
+
+def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(lab, windows, train_here, tmp_path):
+    job, pc = Job(schedule="constant", eval_every=10), windows("pc")
+    here, there = tmp_path / "outputs", pc.folder / "outputs"
+    train_here(*job.but(steps=10).overrides())
+    shutil.move(here, there)
+    output = pc.python(MAIN, *job.but(steps=20).overrides(), "trainer.loader_workers=1").wait(seconds=240)
+    assert "Resuming from step 10," in clean(output)
+    assert newest(pc.run_folder())[0].position.step == 20
+    shutil.move(there, here)
+    assert "Resuming from step 20," in train_here(*job.overrides())
+    check(next((here / "runs").iterdir()), job)
+
+
+def test_the_installer_proves_gloo_and_refuses_a_path_that_is_too_long(windows, wine):
+    pc = windows("pc")
+    assert "works on the CPU, and Gloo starts" in clean(pc.python(ROOT / "scripts/try_torch.py").wait())
+    wine.copy_project(deep := pc.folder / ("deep" * 20))
+    output = pc.start(wine.system / "python.exe", deep / "scripts/install.py").wait("failure")
+    assert re.search(r"is \d+ characters too long", clean(output))
+    assert not (deep / ".venv").exists()

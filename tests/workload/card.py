@@ -1,0 +1,110 @@
+"""A device called `card`, for machines without a GPU: `python card.py SCRIPT ARGUMENTS` runs a script that has it.
+
+Its numbers lie in host memory that torch does not know of. So, as with a real card, Gloo cannot read them, and an
+operation that mixes them with a host tensor fails. With a file `nccl` in the working folder, it also has a stand-in
+for NCCL. Each read from the card that falls between two micro-batches of a step is reported.
+"""
+
+import ctypes
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map
+
+import rdzv
+from rdzv import torch_private
+from rdzv.group import transports
+from train.task import CheckedTask
+
+reads = 0
+
+
+class OnCard(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, content):
+        layout = {"strides": content.stride(), "storage_offset": content.storage_offset(), "dtype": content.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, content.shape, device="card:0", **layout)
+        tensor.content = content
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, arguments=(), options=None):
+        global reads
+        options = dict(options or {})
+        leaves_card = options.get("device") == torch.device("cpu")
+        options |= {"device": "cpu"} if "device" in options else {}
+        on_host = [each for each in tree_leaves(arguments) if type(each) is torch.Tensor and each.dim()]
+        if on_host and operation is not torch.ops.aten.copy_.default:
+            raise RuntimeError(f"{operation} was given tensors of two devices")
+        result = operation(*tree_map(_content, arguments), **tree_map(_content, options))
+        reads += leaves_card or isinstance(result, int | float) or bool(on_host and arguments[0].is_cpu)
+        if operation._schema.is_mutable:
+            return None if result is None else options.get("out", arguments[0])
+        return result if leaves_card else tree_map(lambda each: OnCard(each) if torch.is_tensor(each) else each, result)
+
+
+def _content(value):
+    return value.content if isinstance(value, OnCard) else value
+
+
+class Nccl:
+    def __init__(self, store, rank, size, timeout):
+        self.gloo = torch_private.gloo_group(store, rank, size, "127.0.0.1", timeout)
+        self.works = []
+
+    def allreduce(self, tensors, options=None):
+        if Path("nccl").read_text() == "broken":
+            raise RuntimeError("unhandled system error")
+        self.works.append(self.gloo.allreduce([tensors[0].content]))
+        return self.works[-1]
+
+    def abort(self):
+        print(f"NCCL aborted after {len(self.works)} sums", flush=True)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Gloo's destructor would block
+
+
+def _watch_micro_batches():
+    backward, loss, seen = rdzv.Step.backward, CheckedTask.loss, {}
+
+    def unwatched(*arguments):
+        """The toy's model reads a flag from its batch."""
+        global reads
+        before, result = reads, loss(*arguments)
+        reads = before
+        return result
+
+    def watched(step, *arguments):
+        backward(step, *arguments)
+        if seen.setdefault(step, reads) != reads:
+            print("READ between micro-batches", flush=True)
+
+    rdzv.Step.backward, CheckedTask.loss = watched, unwatched
+
+
+def install():
+    module = backend_registration._DummyBackendModule()
+    module.manual_seed = module.manual_seed_all
+    module.get_amp_supported_dtype = list
+    backend_registration._setup_privateuseone_for_python_backend("card", module)
+    library = module.library = torch.library.Library("aten", "IMPL", "PrivateUse1")
+    library.impl("empty.memory_format", lambda size, dtype=None, **_: OnCard(torch.empty(size, dtype=dtype)))
+    library.impl("empty_strided", lambda *shape, dtype=None, **_: OnCard(torch.empty_strided(*shape, dtype=dtype)))
+    torch.__future__.set_swap_module_params_on_conversion(True)  # or tied weights would come apart
+    _watch_micro_batches()
+    if Path("nccl").exists():
+        transports._gpu_id = lambda _: os.getcwd()
+        dist.is_nccl_available = lambda: True
+        torch_private.nccl_group = Nccl
+
+
+if __name__ == "__main__":
+    install()
+    sys.argv[:] = sys.argv[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")
