@@ -40,5 +40,5 @@ format: install ## Format the code and sort its imports
 chaos: install ## Run 200 random faults on a LAN of network namespaces (Linux, root)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: install ## Measure recovery beside stock torchrun, checkpoint cost and etcd's load (Linux, root)
+bench: install ## Measure recovery, checkpoints, etcd's load and speed, each beside a peer (Linux, root)
 	$(BIN)/python -m bench $(ARGS)

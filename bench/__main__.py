@@ -2,11 +2,11 @@
 
 import argparse
 
-from bench import checkpoints, etcd_load, pauses
+from bench import checkpoints, etcd_load, one_worker, pauses
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["pauses", "checkpoints", "etcd"])
-parser.add_argument("--repeats", type=int, default=3, help="of each fault; the table shows the median")
+parser.add_argument("--only", choices=["pauses", "checkpoints", "etcd", "one-worker"])
+parser.add_argument("--repeats", type=int, default=3, help="of each measurement; the table shows the median")
 arguments = parser.parse_args()
 
 if arguments.only in (None, "pauses"):
@@ -15,3 +15,5 @@ if arguments.only in (None, "checkpoints"):
     checkpoints.run()
 if arguments.only in (None, "etcd"):
     etcd_load.run()
+if arguments.only in (None, "one-worker"):
+    one_worker.run(arguments.repeats)

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 TESTED_TORCH = "2.13.0"
-INSTALLER = r"python scripts\install.py" if sys.platform == "win32" else "python3 scripts/install.py"
+INSTALLER = r"py scripts\install.py" if sys.platform == "win32" else "python3 scripts/install.py"
 NO_GLOO = (
     "This torch has no working Gloo, which carries gradients between PCs (on Windows, 2.8 to 2.10 lack it). "
     f"To get one that has, run this in the project's folder: {INSTALLER}"

@@ -1,4 +1,4 @@
-"""Every private name of torch that we use. tests/test_torch_private.py checks them all.
+"""The private names of torch that we use. tests/test_torch_private.py checks them.
 
 torch imports this module while its rendezvous package is half loaded, so torch is imported late here.
 """

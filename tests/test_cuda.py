@@ -36,7 +36,8 @@ def test_staging_waits_for_the_card_and_reuses_its_pinned_memory():
 def test_nccl_groups_are_aborted_and_rebuilt():
     for _ in range(3):
         gloo = GlooGroup(dist.HashStore(), 0, ["a"], "127.0.0.1", lambda _: None)
-        group = NcclGroup(gloo, dist.HashStore(), torch.device("cuda", 0), lambda _: None)
+        group = NcclGroup(gloo, dist.HashStore(), lambda _: None)
+        group.connect(torch.device("cuda", 0), lambda _: None)
         group.start_sum(tensor := torch.full([1000], 3.0, device="cuda"))
         group.start_broadcast(tensor, 0)
         group.wait()

@@ -1,1 +1,1 @@
-"""One training loop for each system that bench/pauses.py compares."""
+"""One training loop for each system that the benchmarks compare."""

@@ -14,33 +14,24 @@ from rdzv.group.base import Group
 from rdzv.group.gloo import OPERATION_TIMEOUT
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 
-CONNECT_SECONDS = 60
 SPIN_SECONDS = 0.0002
 LINGER_SECONDS = 5  # what this worker sent last may not have arrived yet
 
 
 class NcclGroup(Group):
-    def __init__(self, gloo: Group, store: dist.Store, device: torch.device, check: Check) -> None:
-        """Raises `GenerationBroken` if `check` does, and another error if NCCL cannot connect."""
+    def __init__(self, gloo: Group, store: dist.Store, check: Check) -> None:
         super().__init__(gloo.rank, gloo.nodes)
         self._gloo = gloo
-        self._store = store  # torch keeps only the C++ half of a Python store alive
+        self._store = store
         self._check = check
         self._works: list[Any] = []
-        self._nccl = torch_private.nccl_group(store, self.rank, self.size, OPERATION_TIMEOUT)
+        self._nccl: Any = None
 
-        def check_in_time(seconds: float) -> None:
-            check(seconds)
-            if seconds > CONNECT_SECONDS:
-                raise TimeoutError(f"no connection after {CONNECT_SECONDS} s")
-
-        try:
-            # NCCL connects at its first operation.
-            work = interruptibly(lambda: self._nccl.allreduce([torch.ones(1, device=device)]), check_in_time)
-            _wait_for(work, check_in_time, time.monotonic())
-        except Exception:
-            self.discard()
-            raise
+    def connect(self, device: torch.device, check: Check) -> None:
+        """Raises what `check` raises, or NCCL's own error."""
+        self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, OPERATION_TIMEOUT)
+        first_sum = interruptibly(lambda: self._nccl.allreduce([torch.ones(1, device=device)]), check)
+        _wait_for(first_sum, check, time.monotonic())
 
     @property
     def plain(self) -> Group:
@@ -83,9 +74,10 @@ class NcclGroup(Group):
             with suppress(RuntimeError):
                 self._nccl.abort()
 
-        timer = threading.Timer(after_seconds, abort)
-        timer.daemon = True
-        timer.start()
+        if self._nccl:
+            timer = threading.Timer(after_seconds, abort)
+            timer.daemon = True
+            timer.start()
 
     def _start(self, operation: Any, tensor: torch.Tensor, options: Any) -> None:
         try:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import combinations
 
 import torch
@@ -16,6 +17,7 @@ from rdzv.group.gloo import require_gloo
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.waiting import Check
 
+NCCL_CONNECT_SECONDS = 60
 # Gloo's transport on Linux cannot talk to the one on Windows and macOS; both sides would just time out.
 SYSTEM = "Linux or WSL2" if sys.platform == "linux" else "Windows or macOS"
 
@@ -63,25 +65,37 @@ class Transports:
     def _try_nccl(
         self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check
     ) -> tuple[Group, str | None]:
-        nccl, trouble = None, ""
-        try:
-            nccl = NcclGroup(gloo, dist.PrefixStore("nccl", store), self._device, check)
-        except GenerationBroken:
-            raise
-        except (RuntimeError, TimeoutError) as error:
-            trouble = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
-        try:
-            troubles = gloo.gather(trouble)
-        except GenerationBroken:
-            if nccl:
-                nccl.discard()
-            raise
-        if nccl and not any(troubles):
-            return nccl, None
-        if nccl:
-            nccl.discard()
-        self.offer = self.offer.model_copy(update={"no_nccl": trouble})  # so that no later regroup waits for it
-        return gloo, next(f"{offer.name} {each}" for offer, each in zip(offers, troubles, strict=True) if each)
+        store = dist.PrefixStore("nccl", store)
+
+        def check_connecting(seconds: float) -> None:
+            check(seconds)
+            if seconds > NCCL_CONNECT_SECONDS:
+                raise TimeoutError(f"no connection after {NCCL_CONNECT_SECONDS} s")
+            if seconds > 1 and store.check(["failed"]):
+                raise _FailedElsewhere
+
+        nccl, trouble = NcclGroup(gloo, store, check), ""
+        with ExitStack() as unless_chosen:
+            unless_chosen.callback(nccl.discard)
+            try:
+                nccl.connect(self._device, check_connecting)
+            except GenerationBroken:
+                raise
+            except _FailedElsewhere:
+                pass
+            except (RuntimeError, TimeoutError) as error:
+                trouble = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
+                self.offer = self.offer.model_copy(update={"no_nccl": trouble})  # so no later regroup waits for it
+                store.set("failed", "yes")
+            troubles = zip(offers, gloo.gather(trouble), strict=True)
+            if reason := next((f"{offer.name} {each}" for offer, each in troubles if each), None):
+                return gloo, reason
+            unless_chosen.pop_all()
+        return nccl, None
+
+
+class _FailedElsewhere(Exception):
+    """Another worker has given NCCL up, and will say why."""
 
 
 def _gpu_id(device: torch.device) -> str | None:

@@ -78,6 +78,7 @@ class Lab:
 
 class Machine:
     launcher = BIN / "torchrun"
+    process = Process
 
     def __init__(self, lab, name):
         self.lab = lab
@@ -100,7 +101,7 @@ class Machine:
             command = ["ip", "netns", "exec", self.port.namespace, "unshare", "--uts", "--mount", *enter, *command]
         log = self.lab.folder / f"{len(self.lab.processes):03d}-{self.name}.log"
         variables = {name: str(value) for name, value in variables.items() if value is not None}
-        self.lab.processes.append(Process(command, log, cwd=self.folder, env=variables))
+        self.lab.processes.append(self.process(command, log, cwd=self.folder, env=variables))
         return self.lab.processes[-1]
 
     def torchrun(self, *script, nnodes="1:8", flags=(), env=None):

@@ -7,11 +7,11 @@ import email
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
 import zipfile
-from pathlib import Path
 
 from packaging.requirements import Requirement
 
@@ -19,6 +19,7 @@ from rdzv.identity import digest
 from rdzv.installation import TESTED_TORCH
 from tests.harness import tools
 from tests.harness.lab import ROOT, STARTUP, Machine
+from tests.harness.processes import Process
 
 PYTHON = "3.11"
 ON_WINDOWS = {"sys_platform": "win32", "platform_system": "Windows", "python_version": PYTHON, "extra": ""}
@@ -34,7 +35,8 @@ class Wine:
             tools.missing("Wine, on Linux and x86-64")
         tools.from_debian("wine", "wine", "wine64")
         self.system = tools.CACHE / f"windows-python-{PYTHON}"
-        recipe = [ROOT / "pyproject.toml", ROOT / "scripts/install.py", Path(__file__)]
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+        recipe = [TESTED_TORCH, (ROOT / "scripts/install.py").read_text(), project["project"]]
         self.folder = tools.CACHE / "wine"
         self.project = self.folder / "rdzv"
         self.python = self.project / ".venv/Scripts/python.exe"
@@ -51,7 +53,7 @@ class Wine:
             "PIP_NO_COMPILE": "0",  # pip reads this backwards; only what gets imported needs compiling
         }
         self._lock = tools.lock("wine").acquire()
-        stamp = self.folder / f"complete-{digest([TESTED_TORCH, [path.read_text() for path in recipe]])}"
+        stamp = self.folder / f"complete-{digest(recipe)}"
         if not stamp.exists():
             self._build()
             stamp.touch()
@@ -113,8 +115,16 @@ class Wine:
         subprocess.run(command, env=os.environ | self.environment, **nowhere)
 
 
+class WindowsProcess(Process):
+    def ctrl_c(self):
+        """A console tells every program that is attached to it."""
+        self._signal_all([each for each in self.family() if each.name().endswith(".exe")], signal.SIGINT)
+
+
 class WindowsPC(Machine):
     """It runs this checkout's code, with the installed environment."""
+
+    process = WindowsProcess
 
     def __init__(self, lab, name, wine):
         super().__init__(lab, name)
