@@ -142,3 +142,19 @@ def test_a_fused_optimizer_is_the_machines_choice_and_no_part_of_the_state():
     ours.restore(theirs.capture())
     assert looped.param_groups[0]["fused"] is False
     assert ours.capture().fingerprint() == theirs.capture().fingerprint()
+
+
+def test_a_fused_optimizer_resumes_rightly_on_channels_last_weights():
+    def train(resume):
+        torch.manual_seed(0)
+        model = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        state = State({"model": model, "optimizer": optimizer})
+        for _ in range(3):
+            model(torch.randn(1, 3, 2, 2)).sum().backward()
+            optimizer.step()
+            if resume:
+                state.restore(state.capture().copied_to_host())
+        return model.weight
+
+    torch.testing.assert_close(train(resume=True), train(resume=False), rtol=0, atol=0)

@@ -42,7 +42,4 @@ def _can_fuse(target: Target, model: nn.Module) -> bool:
     """One kernel for the whole update, unless the user has chosen."""
     if target.get("_target_") not in FUSABLE or {"fused", "foreach"} & target.keys():
         return False
-    return all(
-        each.is_floating_point() and each.is_contiguous() and each.device.type in ("cpu", "cuda", "mps")
-        for each in model.parameters()
-    )
+    return all(each.is_floating_point() and each.device.type in ("cpu", "cuda", "mps") for each in model.parameters())

@@ -116,6 +116,8 @@ class State:
                 own.update(content)
                 content = own
             part.load_state_dict(content)
+            if isinstance(part, torch.optim.Optimizer):
+                _lay_out_like_parameters(part)
 
     def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
         try:
@@ -151,6 +153,15 @@ def _by_number(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
             {**group, "params": [numbers[n] for n in group["params"]]} for group in content["param_groups"]
         ],
     }
+
+
+def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Tensors are stored contiguous, but a fused kernel walks a channels-last parameter and its state side by side."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            is_alike = torch.is_tensor(value) and value.layout == torch.strided and value.shape == parameter.shape
+            if is_alike and value.stride() != parameter.stride():
+                state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
