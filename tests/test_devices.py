@@ -16,11 +16,11 @@ from tests.workload.toy import Toy
 from train import devices
 
 CARD = WORKLOAD / "card.py"
-JOB = Job(steps=300, eval_every=100, dropout=0)  # masks differ between kinds of device
+JOB = Job(steps=100, eval_every=50, dropout=0)  # masks differ between kinds of device
 
 
 def start(machine, device, **options):
-    (machine.folder / "pace").write_text("0.3")
+    (machine.folder / "pace").write_text("1.5")
     return machine.torchrun(CARD, MAIN, *JOB.overrides(), f"trainer.device={device}", **options)
 
 

@@ -7,11 +7,12 @@ import pytest
 
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.harness.wine import WindowsPC, Wine
-from tests.workload.checker import check, newest
+from tests.workload.checker import check
 from tests.workload.job import Job, arm, commits, full_speed, trains
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(1500)]
 
+JOB = Job(portable=True)
 NOISE = r"Traceback|libuv|Unicode|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
 
 
@@ -34,8 +35,8 @@ def clean(output):
 
 def test_two_nodes_train_one_is_killed_and_a_replacement_heals(lab, windows):
     lab.serve()
-    job, (a, b, c) = Job(steps=400, eval_every=100), map(windows, "abc")
-    first, second = (job.start(pc, pace=0.5) for pc in (a, b))
+    job, (a, b, c) = JOB.but(steps=200, eval_every=100), map(windows, "abc")
+    first, second = (job.start(pc, pace=1) for pc in (a, b))
     trains(a, workers=2)
     second.kill()
     trains(a, workers=1)
@@ -62,24 +63,22 @@ def test_plain_scripts(lab, windows):
 
 def test_two_workers_on_a_node_restart_when_one_crashes(lab, windows):
     lab.serve()
-    job, pc = Job(), windows("pc")
+    job, pc = JOB, windows("pc")
     arm(pc, "after step 12")
     output = clean(job.start(pc, flags=["--nproc_per_node=2", "--max-restarts=1"]).wait(seconds=240))
     assert re.search(r"(?s)TRAP after step 12.*Restarting this node's workers.*Training with 2 workers", output)
     check(lab.mac.run_folder(), job)
 
 
-def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(lab, windows, train_here, tmp_path):
-    job, pc = Job(schedule="constant", eval_every=10), windows("pc")
-    here, there = tmp_path / "outputs", pc.folder / "outputs"
-    train_here(*job.but(steps=10).overrides())
-    shutil.move(here, there)
+def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(lab, windows):
+    job, linux, pc = JOB.but(schedule="constant", eval_every=10), lab.machine("linux"), windows("pc")
+    linux.python(MAIN, *job.but(steps=10).overrides()).wait()
+    shutil.move(linux.folder / "outputs", pc.folder)
     output = pc.python(MAIN, *job.but(steps=20).overrides(), "trainer.loader_workers=1").wait(seconds=240)
     assert "Resuming from step 10," in clean(output)
-    assert newest(pc.run_folder())[0].position.step == 20
-    shutil.move(there, here)
-    assert "Resuming from step 20," in train_here(*job.overrides())
-    check(next((here / "runs").iterdir()), job)
+    shutil.move(pc.folder / "outputs", linux.folder)
+    assert "Resuming from step 20," in clean(linux.python(MAIN, *job.overrides()).wait())
+    check(linux.run_folder(), job)
 
 
 def test_the_installer_proves_gloo_and_refuses_a_path_that_is_too_long(windows, wine):

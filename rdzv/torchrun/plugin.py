@@ -24,6 +24,7 @@ def _mend_windows() -> None:
     torch_private.mend_windows_store()
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT"  # Windows has no others
     os.environ.setdefault("USE_LIBUV", "0")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a store's client tries IPv6 first, and warns that it failed
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # a worker would ask for libuv to reach it
 
 

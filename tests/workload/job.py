@@ -32,6 +32,7 @@ class Job:
     ballast: int = 5
     schedule: str = "cosine"
     eval_every: int = 25
+    portable: bool = False
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -52,6 +53,7 @@ class Job:
             f"trainer.global_batch={self.global_batch}",
             f"trainer.micro_batch={self.micro_batch}",
             f"trainer.eval_every={self.eval_every}",
+            *["+task.portable=true"] * self.portable,
         ]
 
     def start(self, machine, *overrides, pace=None, **options):
@@ -69,7 +71,7 @@ class Job:
         """Shares only the data order and the seeding with the product."""
         data, order = Points(101, 1, noise=0.05), Order(101, self.global_batch, self.micro_batch, seed=0)
         torch.manual_seed(0)
-        model = Model(self.dropout, False, self.ballast).double()
+        model = Model(self.dropout, False, self.ballast, self.portable).double()
         optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
         losses = []
         for step in range(1, self.steps + 1):

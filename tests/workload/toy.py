@@ -10,7 +10,7 @@ from tests.workload import controls
 
 
 class Model(nn.Module):
-    def __init__(self, dropout, batch_norm, ballast):
+    def __init__(self, dropout, batch_norm, ballast, portable=False):
         super().__init__()
         self.frozen = nn.Linear(6, 12).requires_grad_(False)
         self.norm = nn.BatchNorm1d(12) if batch_norm else nn.LayerNorm(12)
@@ -22,6 +22,9 @@ class Model(nn.Module):
         self.unused = nn.Parameter(torch.ones(ballast))
         self.head = nn.Linear(12, 3)
         self.register_buffer("scale", torch.linspace(0.5, 1.5, 12))
+        if portable:  # torch's builds for Windows and Linux differ in the last bit of fp32 first weights
+            for tensor in self.state_dict().values():
+                tensor.copy_(tensor.bfloat16())
 
     def forward(self, x, is_rare):
         x = self.dropout(self.first(self.norm(self.frozen(x)) * self.scale).tanh())
@@ -46,8 +49,8 @@ class Points(torch.utils.data.Dataset):
 
 
 class Toy:
-    def __init__(self, dropout=0.2, batch_norm=False, ballast=5, samples=101, validation=23):
-        self.model_arguments = dropout, batch_norm, ballast
+    def __init__(self, dropout=0.2, batch_norm=False, ballast=5, samples=101, validation=23, portable=False):
+        self.model_arguments = dropout, batch_norm, ballast, portable
         self.samples, self.validation = samples, validation
         controls.install()
 
