@@ -58,7 +58,9 @@ def test_plain_scripts(lab, windows):
         assert f"[rank {rank}] gathered=[0, 1]" in clean(node.wait())
     pc = windows("pc")
     node = pc.start(pc.launcher, "--standalone", "--nproc_per_node=2", WORKLOAD / "collectives.py", "auto")
-    assert clean(node.wait()).count("All operations work") == 2
+    # Here the agent has a store of its own, and warns of IPv6 before any code of ours can tell it not to.
+    output = re.sub(r".*The client socket has failed to connect.*", "", node.wait(), count=1)
+    assert clean(output).count("All operations work") == 2
 
 
 def test_two_workers_on_a_node_restart_when_one_crashes(lab, windows):

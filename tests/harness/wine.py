@@ -23,6 +23,7 @@ from tests.harness.processes import Process
 
 PYTHON = "3.11"
 ON_WINDOWS = {"sys_platform": "win32", "platform_system": "Windows", "python_version": PYTHON, "extra": ""}
+INSTALLED = ("dependencies", "scripts", "entry-points")
 ONLY_AS_SOURCE = ["python-etcd", "antlr4-python3-runtime==4.9.*"]
 # Wine's own copies of Microsoft's runtime lack functions that torch calls.
 RUNTIME = "ucrtbase msvcp140 msvcp140_1 msvcp140_2 msvcp140_atomic_wait vcruntime140 vcruntime140_1 concrt140 vcomp140"
@@ -36,7 +37,11 @@ class Wine:
         tools.from_debian("wine", "wine", "wine64")
         self.system = tools.CACHE / f"windows-python-{PYTHON}"
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-        recipe = [TESTED_TORCH, (ROOT / "scripts/install.py").read_text(), project["project"]]
+        recipe = [
+            TESTED_TORCH,
+            (ROOT / "scripts/install.py").read_text(),
+            [project["project"][key] for key in INSTALLED],
+        ]
         self.folder = tools.CACHE / "wine"
         self.project = self.folder / "rdzv"
         self.python = self.project / ".venv/Scripts/python.exe"
