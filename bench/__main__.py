@@ -1,19 +1,23 @@
 """`make bench`: prints the tables of docs/benchmarks.md. Run nothing else meanwhile."""
 
 import argparse
+from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, one_worker, pauses
+from bench import checkpoints, etcd_load, one_worker, pauses, quality, speed
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["pauses", "checkpoints", "etcd", "one-worker"])
-parser.add_argument("--repeats", type=int, default=3, help="of each measurement; the table shows the median")
+parser.add_argument("--only", choices=["pauses", "checkpoints", "etcd", "one-worker", "speed", "quality"])
+parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
+parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
 arguments = parser.parse_args()
 
-if arguments.only in (None, "pauses"):
-    pauses.run(arguments.repeats)
-if arguments.only in (None, "checkpoints"):
-    checkpoints.run()
-if arguments.only in (None, "etcd"):
-    etcd_load.run()
-if arguments.only in (None, "one-worker"):
-    one_worker.run(arguments.repeats)
+benchmarks: dict[str, Callable[[], None]] = {
+    "pauses": lambda: pauses.run(arguments.repeats),
+    "checkpoints": checkpoints.run,
+    "etcd": etcd_load.run,
+    "one-worker": lambda: one_worker.run(arguments.repeats),
+    "speed": lambda: speed.run(arguments.case),
+    "quality": lambda: quality.run(arguments.repeats, arguments.case),
+}
+for name in [arguments.only] if arguments.only else benchmarks:
+    benchmarks[name]()

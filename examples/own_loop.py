@@ -19,10 +19,11 @@ optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
 settings = rdzv.Settings(name="own-loop", steps=STEPS, fixed={"lr": LEARNING_RATE})
 with rdzv.Replica({"model": model, "optimizer": optimizer}, settings) as replica:
     for step in replica.steps():  # repeats a step that a fault interrupted
-        for piece in step.share(MICRO_BATCHES):  # this worker's part of the batch
+        for piece in (mine := step.share(MICRO_BATCHES)):  # this worker's part of the batch
             torch.manual_seed(step.number * MICRO_BATCHES + piece)  # the same draw on any worker
             rows = torch.randint(len(inputs), (32,))
-            step.backward(nn.functional.mse_loss(model(inputs[rows]), targets[rows]), weight=len(rows))
+            loss = nn.functional.mse_loss(model(inputs[rows]), targets[rows])
+            step.backward(loss, weight=len(rows), last=piece == mine[-1])
         if step.commit():  # the sum has arrived
             # From the step's number, so that a run resumed with more STEPS follows the new length.
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - (step.number - 1) / STEPS)

@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from rdzv.group.backend import init_process_group
     from rdzv.replica.replica import Replica
     from rdzv.replica.settings import Settings
-    from rdzv.replica.step import Share, Step
+    from rdzv.replica.step import Step
+    from rdzv.speed.balance import Share
+    from rdzv.sync.settings import Sync
 else:
     # Lazy, because the coordinator must not load torch, and torch loads this package on import.
     _HOMES = {
         "RdzvError": "errors",
         "Replica": "replica.replica",
         "Settings": "replica.settings",
-        "Share": "replica.step",
+        "Share": "speed.balance",
         "Stateful": "checkpoint.snapshot",
         "Step": "replica.step",
+        "Sync": "sync.settings",
         "cached": "downloads",
         "debian_package": "downloads",
         "download": "downloads",
@@ -45,6 +48,7 @@ __all__ = [
     "Share",
     "Stateful",
     "Step",
+    "Sync",
     "cached",
     "debian_package",
     "download",

@@ -27,7 +27,7 @@ def test_a_failed_step_comes_again_with_its_buffers_put_back(open_replica, monke
     faults = [True, False, False, True, False]
 
     def gather(self, value):
-        if isinstance(value, list) and faults.pop(0):
+        if isinstance(value, tuple) and faults.pop(0):
             raise GenerationBroken("a test")
         return [value]
 
@@ -125,6 +125,16 @@ def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
     ]
     assert [dog.is_hung(each) for each in newcomers] == [False, True, False]
     dog.close()
+
+
+def test_a_step_that_is_one_slow_micro_batch_is_no_hang(open_replica, monkeypatch, capsys):
+    monkeypatch.setattr(watchdog, "SHORTEST_DEADLINE_SECONDS", 0.3)
+    with open_replica(model := nn.Linear(1, 1), steps=2) as replica:
+        for step in replica.steps():
+            until(lambda: replica._watchdog.activity().seconds >= 1, "a slow forward pass")
+            step.backward(model.weight.sum())
+            step.commit()
+    assert "longer than usual" not in capsys.readouterr().err
 
 
 def test_a_dropped_worker_that_never_wakes_ends_as_a_crash(lab):

@@ -40,7 +40,15 @@ class CheckpointConfig(Section):
 
 
 class SyncConfig(Section):
-    mode: Literal["exact"]
+    """`rdzv.Sync` checks the ranges, and has the defaults of what a mode's YAML leaves out."""
+
+    mode: Literal["exact", "half", "powersgd", "diloco"]
+    bucket_mb: float | None = None
+    warmup_steps: int | None = None
+    rank: int | None = None
+    every: int | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
 
 
 class ParallelConfig(Section):

@@ -55,7 +55,9 @@ class Hardware:
     def move(self, batch: Any) -> Any:
         if isinstance(batch, torch.Tensor):
             dtype = torch.float64 if self.precision == "fp64" and batch.is_floating_point() else None
-            return batch.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+            if self.device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
+                return batch.pin_memory().to(self.device, dtype, non_blocking=True)  # else the copy would wait
+            return batch.to(self.device, dtype)
         if isinstance(batch, PackedSequence):
             data, sizes, *orders = batch
             return PackedSequence(self.move(data), sizes, *map(self.move, orders))  # sizes must stay on the CPU

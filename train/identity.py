@@ -30,7 +30,8 @@ def replica_settings(
     trainer = config.trainer
     fixed = {
         **{key: value for key, value in flatten(config.task, "task.") if not _is_local(key, value)},
-        **dict(flatten(config.model_dump(include={"seed", "optimizer", "schedule", "sync"}))),
+        **dict(flatten(config.model_dump(include={"seed", "optimizer", "schedule"}))),
+        "sync.mode": config.sync.mode,
         "trainer.global_batch": trainer.global_batch,
         "trainer.clip_norm": trainer.clip_norm,
         # Each card picks its own among the other precisions.
@@ -46,6 +47,7 @@ def replica_settings(
         code=[task.task, config],
         evaluate_every=None if data[1] is None else evaluate_every,
         loss_scaling=loss_scaling,
+        sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
         directory=os.path.expanduser(config.output_dir),
         checkpoint_every_seconds=config.checkpoint.every_seconds,
         checkpoint_keep=config.checkpoint.keep,

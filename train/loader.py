@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
@@ -16,63 +17,84 @@ from train.order import Order, Piece
 from train.seeds import reseed
 from train.task import Hooks
 
+Place = tuple[int, int]  # which step or evaluation, and which of its pieces
+
 
 class Loader:
-    """Fetches ahead on the guess that the next step follows with the same share, and starts over if not."""
+    """Loader processes fetch ahead on the guess that the share stays as it is. What they miss is loaded here."""
 
     def __init__(self, dataset: Dataset[Any], order: Order, task: Hooks, hardware: Hardware) -> None:
-        self._order = order
         self._hardware = hardware
+        self._pieces = _Pieces(dataset, task.collate, task.batch_weight)
         self._plan = _Plan(order)
-        self._expected: tuple[int, rdzv.Share] | None = None
-        self._batches: Iterator[tuple[Any, float]] = iter(())
-        workers = hardware.loader_workers
-        self._loader: DataLoader[Any] = DataLoader(
-            _Pieces(dataset, task.collate, task.batch_weight),
+        self._evaluations = count(1)
+        self._fetched: Iterator[Any] | None = None
+
+    def micro_batches(self, step: rdzv.Step) -> Iterator[tuple[Any, float, bool]]:
+        """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
+        number = next(self._evaluations) if step.is_evaluation else step.number
+        self._plan.share = step.share
+        mine = self._plan.mine(number)
+        for index, piece in mine:
+            batch, weight = self._take((number, index)) or self._pieces[piece]
+            reseed(*piece.place, piece.first, "model", device=self._hardware.device)
+            yield self._hardware.move(batch), weight, index == mine[-1][0]
+
+    def _take(self, place: Place) -> Any:
+        if not self._hardware.loader_workers:
+            return None
+        self._plan.skip_to(place)
+        if self._fetched is None:
+            self._fetched = iter(self._start_processes())
+        while self._plan.asked_for[0] <= place:
+            fetched = next(self._fetched)
+            if self._plan.asked_for.popleft() == place:
+                return fetched
+        return None
+
+    def _start_processes(self) -> DataLoader[Any]:
+        return DataLoader(
+            self._pieces,
             sampler=self._plan,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=workers,
-            persistent_workers=workers > 0,
+            num_workers=self._hardware.loader_workers,
             # Spawned everywhere, as on Windows: a forked one would hold the worker's sockets after its death.
-            multiprocessing_context="spawn" if workers else None,
+            multiprocessing_context="spawn",
             worker_init_fn=_outlive_ctrl_c,
-            pin_memory=hardware.device.type == "cuda",
+            pin_memory=self._hardware.device.type == "cuda",
             generator=torch.Generator(),
         )
 
-    def micro_batches(self, step: rdzv.Step) -> Iterator[tuple[Any, float]]:
-        """Each batch on the device, with its weight. Dropout is seeded for it by the time that it is yielded."""
-        number = 1 if step.is_evaluation else step.number
-        pieces = _mine(self._order, number, step.share)
-        if not pieces:
-            self._expected = (number + 1, step.share) if self._expected == (number, step.share) else None
-            return
-        if self._expected != (number, step.share):
-            self._plan.start = number, step.share
-            self._batches = iter(self._loader)
-        self._expected = None
-        for piece in pieces:
-            batch, weight = next(self._batches)
-            reseed(*piece.place, piece.first, "model", device=self._hardware.device)
-            yield self._hardware.move(batch), weight
-        self._expected = number + 1, step.share
-
-
-def _mine(order: Order, step: int, share: rdzv.Share) -> list[Piece]:
-    pieces = order.pieces(step)
-    return [pieces[index] for index in share(len(pieces))]
-
 
 class _Plan:
+    """What to fetch next. It is read only while this worker has a share, so there always is something."""
+
     def __init__(self, order: Order) -> None:
         self._order = order
-        self.start = 1, rdzv.Share()
+        self._next: Place = 0, 0
+        self.share = rdzv.Share()
+        self.asked_for: deque[Place] = deque()
+
+    def mine(self, number: int) -> list[tuple[int, Piece]]:
+        pieces = self._order.pieces(number if self._order.shuffle else 1)
+        return [(index, pieces[index]) for index in self.share(len(pieces))]
+
+    def skip_to(self, place: Place) -> None:
+        self._next = max(self._next, place)
 
     def __iter__(self) -> Iterator[Piece]:
-        first, share = self.start
-        for step in count(first) if self._order.shuffle else [first]:
-            yield from _mine(self._order, step, share)
+        while True:
+            number, share = self._next[0], self.share
+            for index, piece in self.mine(number):
+                if (number, index) >= self._next:
+                    self._next = number, index + 1
+                    self.asked_for.append((number, index))
+                    yield piece
+                    if (self._next[0], self.share) != (number, share):
+                        break
+            else:
+                self._next = number + 1, 0
 
 
 class _Pieces(Dataset[tuple[Any, float]]):

@@ -73,16 +73,16 @@ class Trainer:
     def learn(self, replica: rdzv.Replica, step: rdzv.Step, progress: Progress) -> None:
         started = time.perf_counter()
         self.model.train()
-        for batch, weight in self.loader.micro_batches(step):  # this worker's share
+        for batch, weight, is_last in self.loader.micro_batches(step):  # this worker's share
             with self.hardware.autocast():
                 loss, metrics = self.task.loss(self.model, batch)
-            step.backward(loss, weight, metrics)
+            step.backward(loss, weight, metrics, last=is_last)
         if not step.commit():
             return
 
         reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
         replica.log("train/lr", self.updater.update(step.number))
-        progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, replica.nodes)
+        progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, replica)
         replica.log("train/samples_per_second", progress.samples_per_second)
         if not self.config_is_logged:
             replica.log("config", OmegaConf.to_yaml(self.config.model_dump()))
@@ -91,7 +91,7 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, replica: rdzv.Replica, step: rdzv.Step) -> None:
         self.model.eval()
-        for batch, weight in self.validation_loader.micro_batches(step):
+        for batch, weight, _ in self.validation_loader.micro_batches(step):
             with self.hardware.autocast():
                 loss, metrics = self.task.loss(self.model, batch)
             step.measure({**metrics, "loss": loss}, weight)

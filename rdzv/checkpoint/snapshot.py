@@ -72,7 +72,7 @@ class State:
         self._parts = dict(parts)
         modules = {"" if name == MODEL else f"{name}.": part for name, part in parts.items()}
         # The model comes last, so that a parameter that is also in another part goes by the model's name.
-        self._names = {
+        self.names = {
             parameter: prefix + name
             for prefix, part in sorted(modules.items(), key=lambda item: item[0], reverse=True)
             if isinstance(part, nn.Module)
@@ -84,18 +84,23 @@ class State:
         return next((parameter.device for parameter in self.trainable()), torch.device("cpu"))
 
     def trainable(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self._names if parameter.requires_grad]
+        return [parameter for parameter in self.names if parameter.requires_grad]
 
     def has_nan(self) -> bool:
         return any(read_numbers([parameter.detach().sum().isnan() for parameter in self.trainable()]))
 
-    def capture(self) -> Snapshot:
+    def add(self, name: str, part: Stateful) -> None:
+        self._parts[name] = part
+
+    def capture(self, with_optimizers: bool = True) -> Snapshot:
         """The live tensors themselves, not copies."""
         tensors: dict[str, torch.Tensor] = {}
         tree = {}
         for name, part in self._parts.items():
             content = part.state_dict()
             if isinstance(part, torch.optim.Optimizer):
+                if not with_optimizers:
+                    continue
                 content = _by_name(content, self._names_in(part))
             tree[name] = _encode(content, name, tensors)
         return Snapshot(tensors, tree)
@@ -121,7 +126,7 @@ class State:
 
     def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
         try:
-            return [self._names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+            return [self.names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
         except KeyError:
             raise RdzvError(
                 "The optimizer has a parameter that is in no module of the Replica's state. Add its module."

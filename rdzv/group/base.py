@@ -40,6 +40,10 @@ class Group(ABC):
     def close(self) -> None:
         """Never blocks."""
 
+    def flush(self) -> None:
+        """Wait until what was started is on its way. That waits for this worker's device, and for no peer."""
+        return
+
     @property
     def plain(self) -> "Group":
         """The same workers, for an operation in which some have a host tensor and others a device's."""

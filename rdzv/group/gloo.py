@@ -84,9 +84,12 @@ class GlooGroup(Group):
         staged = Staged(tensor, fill=self.rank == source)
         self._start(_Operation(lambda host: self._gloo.broadcast([host], options), staged, self.rank != source))
 
-    def wait(self) -> None:
+    def flush(self) -> None:
         while self._queued:
             self._launch_next()
+
+    def wait(self) -> None:
+        self.flush()
         started = time.monotonic()
         for operation, work in zip(self._launched, self._works, strict=True):
             self._wait_for(work, started)

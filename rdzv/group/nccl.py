@@ -26,6 +26,7 @@ class NcclGroup(Group):
         self._check = check
         self._works: list[Any] = []
         self._nccl: Any = None
+        self._refusal: RuntimeError | None = None
 
     def connect(self, device: torch.device, check: Check) -> None:
         """Raises what `check` raises, or NCCL's own error."""
@@ -55,6 +56,8 @@ class NcclGroup(Group):
         self._gloo.wait()
         started = time.monotonic()
         try:
+            if self._refusal:
+                raise self._refusal
             for work in self._works:
                 _wait_for(work, self._check, started)
         except GenerationBroken:
@@ -83,7 +86,7 @@ class NcclGroup(Group):
         try:
             self._works.append(operation([tensor], options))
         except RuntimeError as error:
-            raise GenerationBroken("NCCL's connection to a peer broke") from error
+            self._refusal = error  # not raised here, as we may be inside the user's backward pass
 
 
 def _wait_for(work: Any, check: Check, started: float) -> None:

@@ -1,4 +1,4 @@
-"""Sending named tensors from one worker to the others. The receivers need not know their shapes."""
+"""Sending named tensors from one worker to the others, as bytes."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -12,40 +12,56 @@ PIECE_BYTES = 32 << 20  # bounds what the sender needs beside its state, on its 
 ALIGNMENT = 16  # of the widest type
 
 
+class Parcel:
+    """Tensors laid end to end. On a receiver they only give the shapes, and what arrives is in new host memory."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+        sizes = (-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors.values())
+        *self._offsets, self.size = accumulate(sizes, initial=0)
+        self._flat: torch.Tensor | None = None
+
+    def start(self, group: Group, source: int, first: int = 0, most_bytes: int | None = None) -> None:
+        end = self.size if most_bytes is None else min(self.size, first + most_bytes)
+        if end > first:
+            piece = self._pack(first, end) if group.rank == source else self._received()[first:end]
+            group.plain.start_broadcast(piece, source)
+
+    def open(self) -> dict[str, torch.Tensor]:
+        return {
+            name: self._received()[at : at + like.nbytes].view(like.dtype).view(like.shape)
+            for (name, like), at in zip(self._tensors.items(), self._offsets, strict=True)
+        }
+
+    def _received(self) -> torch.Tensor:
+        if self._flat is None:
+            self._flat = torch.empty(self.size, dtype=torch.uint8, device="cpu")
+        return self._flat
+
+    def _pack(self, start: int, end: int) -> torch.Tensor:
+        """These bytes of the whole, on the device that has most of them."""
+        placed = zip(self._offsets, self._tensors.values(), strict=True)
+        inside = [(at, tensor) for at, tensor in placed if tensor.nbytes and at < end and at + tensor.nbytes > start]
+        device = max(inside, key=lambda part: part[1].nbytes)[1].device
+        piece = torch.zeros(end - start, dtype=torch.uint8, device=device)
+        for at, tensor in inside:
+            first, last = max(at, start), min(at + tensor.nbytes, end)
+            content = tensor.detach().contiguous().view(-1).view(torch.uint8)
+            piece[first - start : last - start].copy_(content[first - at : last - at])
+        return piece
+
+
 def broadcast_tensors(
     group: Group, source: int, tensors: Mapping[str, torch.Tensor] | None, extra: Any = None
 ) -> tuple[dict[str, torch.Tensor], Any]:
-    """The source's tensors and JSON `extra`. The others get new host memory, so a broken transfer spoils nothing."""
-    group = group.plain
+    """The source's tensors and JSON `extra`. The others need not know their shapes, and a fault spoils nothing."""
     header = None
     if tensors is not None:
         header = [[(name, str(t.dtype).removeprefix("torch."), t.shape) for name, t in tensors.items()], extra]
     layout, extra = group.broadcast_value(header, source)
-    layout = [(name, getattr(torch, dtype), torch.Size(shape)) for name, dtype, shape in layout]
-    sizes = [shape.numel() * dtype.itemsize for _, dtype, shape in layout]
-    *offsets, total = accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-
-    if tensors is not None:
-        parts = list(zip(offsets, sizes, tensors.values(), strict=True))
-        for start in range(0, total, PIECE_BYTES):
-            group.start_broadcast(_pack(parts, start, min(total, start + PIECE_BYTES)), source)
-            group.wait()
-        return dict(tensors), extra
-
-    flat = torch.empty(total, dtype=torch.uint8, device="cpu")
-    for start in range(0, total, PIECE_BYTES):
-        group.start_broadcast(flat[start : start + PIECE_BYTES], source)
+    shapes = {name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, dtype, shape in layout}
+    parcel = Parcel(shapes if tensors is None else tensors)
+    for first in range(0, parcel.size, PIECE_BYTES):
+        parcel.start(group, source, first, PIECE_BYTES)
         group.wait()
-    places = zip(layout, offsets, sizes, strict=True)
-    return {name: flat[at : at + size].view(dtype).view(shape) for (name, dtype, shape), at, size in places}, extra
-
-
-def _pack(parts: list[tuple[int, int, torch.Tensor]], start: int, end: int) -> torch.Tensor:
-    """These bytes of the whole, on the device that has most of them."""
-    inside = [(at, size, tensor) for at, size, tensor in parts if size and at < end and at + size > start]
-    piece = torch.zeros(end - start, dtype=torch.uint8, device=max(inside, key=lambda part: part[1])[2].device)
-    for at, size, tensor in inside:
-        first, last = max(at, start), min(at + size, end)
-        content = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        piece[first - start : last - start].copy_(content[first - at : last - at])
-    return piece
+    return parcel.open() if tensors is None else dict(tensors), extra

@@ -1,6 +1,7 @@
 """Bringing a group's replicas to one state. The highest step wins, be it in a worker or in a checkpoint."""
 
 import time
+from typing import Any
 
 import torch
 
@@ -11,15 +12,17 @@ from rdzv.console import say
 from rdzv.group.base import Group
 from rdzv.group.transfer import broadcast_tensors
 from rdzv.replica.storage import Storage
+from rdzv.sync.modes import Exact
 
 LOOK_AGAIN_AFTER_SECONDS = 10
 LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
 
 
 class Alignment:
-    def __init__(self, state: State, storage: Storage) -> None:
+    def __init__(self, state: State, storage: Storage, mode: Exact) -> None:
         self._state = state
         self._storage = storage
+        self._mode = mode
         self._archive = storage.archive
         self._journal = storage.journal
         self.position = Position()
@@ -41,18 +44,22 @@ class Alignment:
             self.position = self.checkpoint.manifest.position
             self._storage.saved = self.position.order
 
-    def align(self, group: Group) -> None:
+    def align(self, group: Group, note: Any = None) -> list[Any]:
+        """Gives every worker's JSON `note`, which comes along for free."""
+        self._mode.merge(group, self.position.step)
         if self.position.step == 0 and time.monotonic() - self._looked_at > LOOK_AGAIN_AFTER_SECONDS:
             self.look_for_checkpoint()  # a spare may have waited for hours
         while True:
             found = self.checkpoint
             mine = {
                 "order": self.position.order,
-                "bits": self._state.capture().fingerprint() if group.size > 1 else "",
+                "bits": self._fingerprint() if group.size > 1 else "",
+                "merged_at": self._mode.merged_at,
+                "note": note,
                 "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
             }
             everyone = group.gather(mine)
-            source = max(range(group.size), key=lambda rank: everyone[rank]["order"])
+            source = max(range(group.size), key=lambda rank: (everyone[rank]["order"], everyone[rank]["merged_at"]))
             loader = max(range(group.size), key=lambda rank: everyone[rank]["checkpoint"])
             if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
                 break
@@ -62,9 +69,14 @@ class Alignment:
                 self.load_checkpoint()
         states = [(each["order"], each["bits"]) for each in everyone]
         if any(state != states[source] for state in states):
-            self._heal(group, source, is_needed_here=states[group.rank] != states[source])
+            missed_a_merge = self._mode.merged_at != everyone[source]["merged_at"]
+            self._heal(group, source, states[group.rank] != states[source], missed_a_merge)
+        return [each["note"] for each in everyone]
 
-    def _heal(self, group: Group, source: int, is_needed_here: bool) -> None:
+    def _fingerprint(self) -> str:
+        return self._state.capture(with_optimizers=not self._mode.trains_copies).fingerprint()
+
+    def _heal(self, group: Group, source: int, is_needed_here: bool, missed_a_merge: bool) -> None:
         own = self._state.capture()
         if group.rank == source:
             extra = [own.tree, self.position.model_dump(), self._journal.undelivered()]
@@ -77,7 +89,7 @@ class Alignment:
         if ahead.step > self.position.step:
             say(f"Caught up with the others at step {ahead.step}.")
             self._journal.adopt([tuple(point) for point in points])
-        elif ahead.step > 0 and (gap := _gap(own, theirs)) > LARGE_GAP:
+        elif ahead.step > 0 and not missed_a_merge and (gap := _gap(own, theirs)) > LARGE_GAP:
             say(
                 f"Warning: at step {ahead.step} this worker's weights were {gap:.1%} away from the others', and "
                 "have been replaced. That is more than rounding: check its card, and code that changes weights."

@@ -11,19 +11,23 @@ from torch import nn
 
 from rdzv.identity import Identity, digest, hash_source
 from rdzv.replica.settings import Settings
+from rdzv.sync.settings import shaping
 
 
 def name_of_run(settings: Settings, rdzv_id: str | None) -> str:
-    return rdzv_id or settings.run or f"{settings.name}-{digest(_as_text(settings.fixed), 8)}"
+    fixed = _as_text({**settings.fixed, **shaping(settings.sync)})
+    return rdzv_id or settings.run or f"{settings.name}-{digest(fixed, 8)}"
 
 
 def identify(settings: Settings, run: str, model: nn.Module) -> Identity:
     shapes = [(name, parameter.shape, str(parameter.dtype)) for name, parameter in model.named_parameters()]
     size = sum(parameter.numel() for parameter in model.parameters())
+    layout = f"{size:,} parameters (layout {digest(shapes, 8)})"
+    buckets = {"sync.bucket_mb": float(settings.sync.bucket_mb)}
     lengths = {"steps": settings.steps, "steps between evaluations": settings.evaluate_every}
     return Identity(
-        fixed=_as_text({**settings.fixed, "model": f"{size:,} parameters (layout {digest(shapes, 8)})"}),
-        adjustable=_as_text({**settings.adjustable, **lengths, "run": run}),
+        fixed=_as_text({**settings.fixed, **shaping(settings.sync), "model": layout}),
+        adjustable=_as_text({**settings.adjustable, **lengths, **buckets, "run": run}),
         code=_hash_code(settings.code),
     )
 

@@ -1,9 +1,13 @@
 """A step's one exchange: gradients, metrics, and the news on which all workers must act at the same step."""
 
 import math
+import time
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import IntFlag, auto
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +15,9 @@ from rdzv.checkpoint.snapshot import State
 from rdzv.errors import GenerationBroken, RdzvError
 from rdzv.group.base import Group
 from rdzv.replica.step import Tally
+from rdzv.sync.base import Exchange, Totals, dense_gradient
 from rdzv.sync.buffers import Buffers
-from rdzv.sync.exact import ExactSync
+from rdzv.sync.modes import Exact
 from rdzv.sync.scaling import LossScale
 
 
@@ -22,13 +27,24 @@ class News(IntFlag):
     REGROUP = auto()
     HAS_SUCCESSOR = auto()
     LEAVING = auto()
-    CAN_SHRINK_SCALE = auto()
+    AGAIN = auto()  # this worker's gradient is no good, but will be on another try
+    DIVERGED = auto()
+
+
+class _Report(NamedTuple):
+    weight: float
+    sums: dict[str, tuple[float, float]]
+    has_gradient: str  # a mask
+    buffers: tuple[str, bool]
+    news: int
+    timing: Any
 
 
 @dataclass(frozen=True)
 class Outcome:
-    metrics: dict[str, float] | None  # None: fp16 overflowed, so the step must be run again
+    metrics: dict[str, float] | None  # None: the step must be run again
     news: list[News]  # by rank
+    timings: list[Any]
 
     def anyone(self, news: News) -> bool:
         return any(each & news for each in self.news)
@@ -38,25 +54,60 @@ class Outcome:
 
 
 class Reduction:
-    def __init__(self, state: State, group: Group, scale: LossScale) -> None:
+    """For each step: `begin`, then `send`, which waits only for this worker's device, then `run`."""
+
+    def __init__(self, state: State, group: Group, mode: Exact, scale: LossScale) -> None:
         self._state = state
         self._group = group
+        self._mode = mode
         self._scale = scale
-        self._sync = ExactSync(group)
-        self._buffers = Buffers(state.model)
+        self._buffers = Buffers(state.model, group)
+        self._overlaps = True
 
-    def begin(self) -> None:
+    def begin(self, number: int, is_evaluation: bool) -> None:
+        self.number, self.is_evaluation = number, is_evaluation
+        self._exchange: Exchange | None = None
         for parameter in self._state.trainable():
             parameter.grad = None
         self._buffers.remember()
 
-    def roll_back(self) -> None:
-        self._buffers.roll_back()
+    def during_last_backward(self) -> AbstractContextManager[None]:
+        return self.exchange.during_last_backward() if self._overlaps else nullcontext()
 
-    def run(self, number: int, is_evaluation: bool, tally: Tally, news: News) -> Outcome:
+    @property
+    def exchange(self) -> Exchange:
+        """Made late, as a loop may freeze or thaw parameters once its step has begun."""
+        if self._exchange is None and self.is_evaluation:
+            self._exchange = Exchange([], 1)
+        elif self._exchange is None:
+            parameters, factor = self._state.trainable(), 1 / self._scale.value
+            self._exchange = self._mode.exchange(self._group, parameters, factor, self.number)
+        return self._exchange
+
+    def send(self, tally: Tally) -> tuple[float, float]:
+        """Gives the seconds that packing the gradients took, and those since the first of them left."""
+        exchange = self.exchange
+        gradients = [dense_gradient(each) for each in exchange.parameters]
+        has_gradient = sum(1 << index for index, each in enumerate(gradients) if each is not None)
+        norm = torch.nn.utils.get_total_norm([each for each in gradients if each is not None])
+        started = time.perf_counter()
+        exchange.send()
+        packing = exchange.seconds_in_backward + time.perf_counter() - started
+        self._group.flush()
+        tally.settle()
+        news = News.NONE
+        if not norm.isfinite():
+            news = News.AGAIN if self._scale.can_shrink else News.DIVERGED
+            self._scale.overflowed()
+        elif exchange.is_stale:
+            news, self._overlaps = News.AGAIN, False
+        self._own = _Report(tally.weight, tally.sums, f"{has_gradient:x}", self._buffers.send(), news, None)
+        return packing, time.perf_counter() - (exchange.first_sent_at or time.perf_counter())
+
+    def run(self, news: News, timing: Any) -> Outcome:
         """Whatever goes wrong, the replica is left as `begin` found it."""
         try:
-            outcome = self._exchange(number, is_evaluation, tally, news)
+            outcome = self._conclude(self._own._replace(news=self._own.news | news, timing=timing))
         except (GenerationBroken, RdzvError):
             self.roll_back()
             raise
@@ -64,36 +115,35 @@ class Reduction:
             self.roll_back()
         return outcome
 
-    def _exchange(self, number: int, is_evaluation: bool, tally: Tally, news: News) -> Outcome:
-        parameters = [] if is_evaluation else self._state.trainable()
-        if parameters:
-            self._sync.start(parameters, 1 / self._scale.value)
-        has_gradient = sum(1 << index for index, each in enumerate(parameters) if each.grad is not None)
-        news |= News.CAN_SHRINK_SCALE if self._scale.can_shrink else News.NONE
-        reports = self._group.gather([tally.weight, tally.sums, f"{has_gradient:x}", self._buffers.changed(), news])
-        weights, sums, masks, changed_buffers, all_news = zip(*reports, strict=True)
-        self._buffers.follow_rank_zero(self._group, set().union(*changed_buffers))
+    def roll_back(self) -> None:
+        self._buffers.roll_back()
 
-        outcome = Outcome(_means(sums), [News(each) for each in all_news])
-        if not parameters:
+    def _conclude(self, own: _Report) -> Outcome:
+        reports = [_Report(*each) for each in self._group.gather(own)]
+        weights = [each.weight for each in reports]
+        self._buffers.settle([each.buffers for each in reports], weights)
+        metrics = _means([each.sums for each in reports])
+        outcome = Outcome(metrics, [News(each.news) for each in reports], [each.timing for each in reports])
+        if self.is_evaluation:
             return outcome
-        for mask in masks:
-            has_gradient |= int(mask, 16)
-        self._sync.finish(parameters, [bool(has_gradient >> i & 1) for i in range(len(parameters))], sum(weights))
 
-        assert outcome.metrics is not None
-        if not math.isfinite(loss := outcome.metrics.get("loss", 0)):
-            raise diverged(f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {number}.")
-        if not torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None]).isfinite():
-            if not outcome.anyone(News.CAN_SHRINK_SCALE):
-                raise diverged(f"The gradient turned NaN or infinite at step {number}.")
-            self._scale.overflowed()
-            return Outcome(None, outcome.news)
+        if not math.isfinite(loss := metrics.get("loss", 0)):
+            raise diverged(f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {self.number}.")
+        if outcome.anyone(News.DIVERGED):
+            raise diverged(f"The gradient turned NaN or infinite at step {self.number}.")
+        if outcome.anyone(News.AGAIN):
+            return Outcome(None, outcome.news, outcome.timings)
+        has_gradient = 0
+        for each in reports:
+            has_gradient |= int(each.has_gradient, 16)
+        used = [bool(has_gradient >> index & 1) for index in range(len(self.exchange.parameters))]
+        self.exchange.finish(Totals(sum(weights), own.weight, used))
+        self._mode.committed(own.weight, self.number)
         self._scale.succeeded()
         return outcome
 
 
-def _means(all_sums: tuple[dict[str, tuple[float, float]], ...]) -> dict[str, float]:
+def _means(all_sums: Sequence[dict[str, tuple[float, float]]]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     for sums in all_sums:

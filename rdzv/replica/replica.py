@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -25,9 +25,11 @@ from rdzv.replica.fixed import FixedCluster
 from rdzv.replica.reduction import News, Outcome, Reduction
 from rdzv.replica.settings import Settings
 from rdzv.replica.signals import LeaveRequest
-from rdzv.replica.step import Share, Step, Tally
+from rdzv.replica.step import Step, Tally
 from rdzv.replica.storage import Storage
 from rdzv.replica.watchdog import Watchdog
+from rdzv.speed.timekeeper import Timekeeper
+from rdzv.sync import modes
 from rdzv.sync.scaling import LossScale
 
 ALIGN_EVERY_STEPS = 200  # unlike cards round differently, so their replicas drift apart
@@ -50,6 +52,10 @@ class Replica:
         self._state.capture()  # what cannot be saved is better found now than after an hour
         self._settings = settings
         self._scale = LossScale(settings.loss_scaling)
+        self._mode = modes.choose(self._state.names, settings.sync)
+        if self._mode.state:
+            self._state.add("rdzv.sync", self._mode.state)
+        self._timekeeper = Timekeeper(self._mode, self.log)
         self._leave = LeaveRequest()
         self._group: Group | None = None
         self._step: Step | None = None  # the one that the loop is working on
@@ -76,6 +82,11 @@ class Replica:
     def nodes(self) -> int:
         return self._group.node_count if self._group else 0
 
+    @property
+    def speedup(self) -> float | None:
+        """The speed of the last few seconds over that of the fastest node alone. None until measured, or alone."""
+        return self._timekeeper.speedup
+
     def log(self, tag: str, value: float | str) -> None:
         """Add a number or a text to the run's TensorBoard, at the latest committed step."""
         self._storage.journal.add(tag, self._position.step, value if isinstance(value, str) else float(value))
@@ -95,7 +106,7 @@ class Replica:
         was_complete = self._is_final(self._position)
         while not self._is_final(self._position):
             if self._group:
-                yield self._begin_step(self._group)
+                yield self._begin_step()
                 self._end_step(self._group)
             elif self._leave:
                 raise SystemExit(128 + (self._leave.signal or 0))
@@ -137,7 +148,7 @@ class Replica:
         identity = identify(settings, folder.name, self._state.model)
         self._storage = Storage(folder, cluster.hub, identity, settings)
         opened.callback(self._storage.close)
-        self._alignment = Alignment(self._state, self._storage)
+        self._alignment = Alignment(self._state, self._storage, self._mode)
 
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
@@ -164,17 +175,17 @@ class Replica:
 
     def _move_to(self, next_group: Callable[[], Group | None]) -> None:
         self._leave_group()
-        try:
+        with self._regrouping_on_a_fault():
             self._group = next_group()
-        except GenerationBroken as error:
-            self._abandon(error)
         if group := self._group:
-            self._reduction = Reduction(self._state, group, self._scale)
-            self._align(group)
+            self._reduction = Reduction(self._state, group, self._mode, self._scale)
+            with self._regrouping_on_a_fault():
+                self._timekeeper.join(group, self._alignment.align(group, self._timekeeper.introduction()))
 
-    def _align(self, group: Group) -> None:
+    @contextmanager
+    def _regrouping_on_a_fault(self) -> Iterator[None]:
         try:
-            self._alignment.align(group)
+            yield
         except GenerationBroken as error:
             self._abandon(error)
 
@@ -188,13 +199,14 @@ class Replica:
             self._group.close()
             self._group = None
 
-    def _begin_step(self, group: Group) -> Step:
+    def _begin_step(self) -> Step:
         is_evaluation = self._evaluation_is_due(self._position)
         number = self._position.step + (0 if is_evaluation else 1)
-        share = Share(group.rank, group.size)
-        self._step = Step(number, is_evaluation, share, self._scale.value, self._watchdog.made_progress, self._commit)
+        share = self._timekeeper.begin(is_evaluation)
+        calls = self._watchdog.made_progress, self._reduction.during_last_backward, self._commit
+        self._step = Step(number, is_evaluation, share, self._scale.value, *calls)
         self._outcome = self._failure = None
-        self._reduction.begin()
+        self._reduction.begin(number, is_evaluation)
         self._watchdog.begin("evaluating" if is_evaluation else "training")
         return self._step
 
@@ -202,15 +214,16 @@ class Replica:
         step = self._step
         if step is None or self._outcome or self._failure:
             raise RdzvError("Call step.commit() once for each step.")
-        if tally.weight:
-            tally.settle()  # a card that hangs does so here, as it runs behind the code
-            self._watchdog.made_progress()
+        self._watchdog.begin("waiting for its device" if tally.weight else None)  # a card runs behind the code
+        seconds = self._reduction.send(tally)
+        self._watchdog.made_progress()
         self._watchdog.begin(None)
         try:
-            self._outcome = self._reduction.run(step.number, step.is_evaluation, tally, self._news())
+            self._outcome = self._reduction.run(self._news(), self._timekeeper.computed(tally.pieces, *seconds))
         except GenerationBroken as error:
             self._failure = error
             return None
+        self._timekeeper.heard(step.number, self._outcome.timings)
         if (metrics := self._outcome.metrics) is None:
             return None
         self._alignment.position = self._position.after(metrics if step.is_evaluation else None)
@@ -241,12 +254,25 @@ class Replica:
         if (outcome := self._outcome) is None:
             raise RdzvError("The loop must call step.commit() for each step, even with no micro-batch to work on.")
         self._step = None
-        position = self._position
+        if outcome.metrics is not None:
+            self._timekeeper.end()
+        with self._regrouping_on_a_fault():
+            self._between_steps(group, outcome)
 
+    def _between_steps(self, group: Group, outcome: Outcome) -> None:
+        """Every worker has heard the same news, and so takes the same turns here."""
+        position = self._position
         evaluation_is_next = self._evaluation_is_due(position)  # then a save waits for its result
-        if not evaluation_is_next and (position.is_best or outcome.anyone(News.SAVE)) and group.is_first_on_node:
+        saves = not evaluation_is_next and (position.is_best or outcome.anyone(News.SAVE))
+        disbands = self._is_final(position) or outcome.anyone(News.REGROUP | News.LEAVING)
+        if self._mode.merge_is_due(position.step):
+            self._mode.merge(group, position.step)
+            self._timekeeper.merged()
+        elif saves or disbands:
+            self._mode.merge(group, position.step)
+        if saves and group.is_first_on_node:
             self._save()
-        if self._is_final(position) or outcome.anyone(News.REGROUP | News.LEAVING):
+        if disbands:
             # Whoever goes on first must not look like a fault to a peer that is still receiving this step.
             with suppress(GenerationBroken):
                 group.gather(None)
@@ -256,7 +282,7 @@ class Replica:
         elif outcome.everyone(News.HAS_SUCCESSOR):
             self._move_to(self._cluster.take_successor)
         elif evaluation_is_next or (position.validation is None and position.step % ALIGN_EVERY_STEPS == 0):
-            self._align(group)
+            self._alignment.align(group)
 
     def _save(self) -> None:
         self._storage.save(self._state, self._position)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rdzv.errors import RdzvError
+from rdzv.sync.settings import Sync
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,9 @@ class Settings:
 
     loss_scaling: bool = False
     """Set this on a worker that computes in fp16."""
+
+    sync: Sync = field(default_factory=Sync)
+    """How the workers combine their work."""
 
     directory: str | Path = "outputs"
     checkpoint_every_seconds: float = 60

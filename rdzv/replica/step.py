@@ -1,27 +1,15 @@
 """One step, as the training loop sees it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from rdzv.devices import read_numbers
 from rdzv.errors import RdzvError
+from rdzv.speed.balance import Share
 
 Metrics = Mapping[str, torch.Tensor | float]
-
-
-@dataclass(frozen=True)
-class Share:
-    """A worker's part of the work. Equal shares give equal answers, so a loader can fetch ahead."""
-
-    _rank: int = 0
-    _size: int = 1
-
-    def __call__(self, pieces: int) -> range:
-        """Which of a step's `pieces` micro-batches are this worker's. It may be none."""
-        # Rounded up, so that rank 0, whose buffers everyone takes, always has one.
-        return range(-(-pieces * self._rank // self._size), -(-pieces * (self._rank + 1) // self._size))
 
 
 class Tally:
@@ -29,6 +17,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.weight = 0.0
+        self.pieces = 0
         self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
         self._terms: list[tuple[str, torch.Tensor, float]] = []
 
@@ -63,6 +52,7 @@ class Step:
         share: Share,
         loss_scale: float,
         on_progress: Callable[[], None],
+        during_last_backward: Callable[[], AbstractContextManager[None]],
         on_commit: Callable[[Tally], dict[str, float] | None],
     ) -> None:
         self.number = number
@@ -73,14 +63,26 @@ class Step:
         """After a successful commit: the means over the whole batch, `loss` among them."""
         self._loss_scale = loss_scale
         self._on_progress = on_progress
+        self._during_last_backward = during_last_backward
+        self._had_last = False
         self._on_commit = on_commit
         self._tally = Tally()
 
-    def backward(self, loss: torch.Tensor, weight: float = 1, metrics: Metrics | None = None) -> None:
-        """Add a micro-batch's gradient. `loss` and `metrics` are means over its `weight` samples or tokens."""
+    def backward(
+        self, loss: torch.Tensor, weight: float = 1, metrics: Metrics | None = None, *, last: bool = False
+    ) -> None:
+        """Add a micro-batch's gradient. `loss` and `metrics` are means over its `weight` samples or tokens.
+
+        Mark this worker's `last` one, and gradients start to leave while it still runs.
+        """
+        if self._had_last:
+            raise RdzvError("step.backward was called again after last=True, when the gradients had left already.")
+        self._had_last = last
+        self._tally.pieces += 1
         self.measure({**(metrics or {}), "loss": loss}, weight)
         if weight:
-            (loss * (weight * self._loss_scale)).backward()
+            with self._during_last_backward() if last else nullcontext():
+                (loss * (weight * self._loss_scale)).backward()
             self._on_progress()
 
     def measure(self, metrics: Metrics, weight: float = 1) -> None:

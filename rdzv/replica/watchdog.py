@@ -21,7 +21,7 @@ FIRST_DEADLINE_SECONDS = 600.0
 COMPILER_SLACK = 60  # torch.compile starts over at any step that brings a new shape
 DEADLINES_BEFORE_EXIT = 6
 
-Work = Literal["training", "updating", "evaluating", "reporting"]
+Work = Literal["training", "waiting for its device", "updating", "evaluating", "reporting"]
 
 
 class Activity(NamedTuple):

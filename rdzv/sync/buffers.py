@@ -1,36 +1,70 @@
-"""Buffers that a forward pass changes, such as BatchNorm's. As under DDP, every worker takes rank 0's."""
+"""Buffers that a forward pass changes, such as BatchNorm's. As under DDP, every worker takes one worker's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from rdzv.devices import read_numbers
 from rdzv.group.base import Group
-from rdzv.group.transfer import broadcast_tensors
+from rdzv.group.transfer import Parcel, broadcast_tensors
+
+
+class _Guess(NamedTuple):
+    source: int
+    indices: frozenset[int]
 
 
 class Buffers:
-    def __init__(self, model: nn.Module) -> None:
+    """The same ones change at every step, so they leave with the gradients, on the guess that they will again."""
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
         self._model = model
+        self._group = group
         # Sparse ones, such as a graph's edges, are taken to be constant.
         dense = {name for name, buffer in model.named_buffers() if buffer.layout == torch.strided}
         self._names = sorted(dense & model.state_dict().keys())
         self._before: dict[str, torch.Tensor] = {}
+        self._guess: _Guess | None = None
+        self._parcel: Parcel | None = None
 
     def remember(self) -> None:
         self._before = {name: self._model.get_buffer(name).detach().clone() for name in self._names}
 
-    def changed(self) -> list[int]:
-        pairs = [(self._model.get_buffer(name), self._before[name]) for name in self._names]
-        differ = [(now != then).any() if now.shape == then.shape else torch.tensor(True) for now, then in pairs]
-        return [index for index, differs in enumerate(read_numbers(differ)) if differs]
+    def send(self) -> tuple[str, bool]:
+        """Gives what to tell the others: which buffers have changed, as a mask, and whether any has a new shape."""
+        if self._group.size == 1:
+            return "0", False
+        now = {name: self._model.get_buffer(name) for name in self._names}
+        alike = {name: now[name].shape == then.shape for name, then in self._before.items()}
+        differ = [
+            (now[name] != then).any() if alike[name] else torch.tensor(True) for name, then in self._before.items()
+        ]
+        mask = sum(differs << index for index, differs in enumerate(read_numbers(differ)))
+        if self._guess:
+            names = [self._names[index] for index in sorted(self._guess.indices)]
+            self._parcel = Parcel({name: (now if alike[name] else self._before)[name] for name in names})
+            self._parcel.start(self._group, self._guess.source)
+        return f"{mask:x}", not all(alike.values())
 
-    def follow_rank_zero(self, group: Group, changed: set[int]) -> None:
-        if changed and group.size > 1:
-            names = [self._names[index] for index in sorted(changed)]
-            own = {name: self._model.get_buffer(name) for name in names} if group.rank == 0 else None
-            values, _ = broadcast_tensors(group, 0, own)
-            if own is None:
-                self._set(values)
+    def settle(self, reports: Sequence[tuple[str, bool]], weights: Sequence[float]) -> None:
+        masks = [int(mask, 16) for mask, _ in reports]
+        changed = frozenset(index for index in range(len(self._names)) if any(mask >> index & 1 for mask in masks))
+        guess, parcel, self._parcel = self._guess, self._parcel, None
+        if not changed:
+            return
+        busiest = weights.index(max(weights))
+        is_reshaped = any(reshaped for _, reshaped in reports)
+        if guess and parcel and changed <= guess.indices and weights[guess.source] and not is_reshaped:
+            source, values = guess.source, parcel.open()
+        else:
+            own = {name: self._model.get_buffer(name) for name in map(self._names.__getitem__, sorted(changed))}
+            source = busiest
+            values, _ = broadcast_tensors(self._group, source, own if self._group.rank == source else None)
+        if self._group.rank != source:
+            self._set(values)
+        self._guess = _Guess(busiest, changed | (guess.indices if guess else frozenset()))
 
     def roll_back(self) -> None:
         self._set(self._before)

@@ -6,7 +6,9 @@ import secrets
 import shutil
 import tempfile
 from pathlib import Path
+from typing import get_args
 
+from rdzv.sync.settings import Mode
 from tests.chaos.faults import FAULTS
 from tests.chaos.round import play
 from tests.harness.lab import Lab
@@ -15,15 +17,17 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--faults", type=int, default=20, help="in each round")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first round")
+parser.add_argument("--sync", choices=get_args(Mode), default="exact")
 arguments = parser.parse_args()
+kinds = [kind for kind in FAULTS if kind != "die_in_merge" or arguments.sync == "diloco"]
 
 for seed in range(arguments.seed, arguments.seed + arguments.rounds):
     folder = Path(tempfile.mkdtemp(prefix=f"rdzv-chaos-{seed}-"))
     print(f"Seed {seed}, in {folder}", flush=True)
     lab = Lab(folder, on_lan=True)
     try:
-        play(lab, random.Random(seed).choices(list(FAULTS), k=arguments.faults), seed)
+        play(lab, random.Random(seed).choices(kinds, k=arguments.faults), seed, arguments.sync)
     finally:
         lab.close()
     shutil.rmtree(folder)
-    print(f"Seed {seed}: {arguments.faults} faults, and the weights and curve of a plain loop.", flush=True)
+    print(f"Seed {seed}: {arguments.faults} faults, and the checker is content.", flush=True)

@@ -7,9 +7,9 @@ PACE = 0.15
 
 
 class Cluster:
-    def __init__(self, lab, faults):
+    def __init__(self, lab, faults, sync):
         self.lab = lab
-        self.job = Job(steps=500 + 30 * faults, eval_every=10)
+        self.job = Job(steps=500 + 30 * faults, eval_every=10, sync=sync)
         self.pcs = [lab.machine(name) for name in "abc"]
         self.nodes = {}
         self.start_everything()

@@ -11,6 +11,8 @@ import psutil
 from tests.harness.processes import is_alive, until
 from tests.workload.job import arm
 
+PLACES = ("reduction", "evaluation", "save", "regroup", "heal", "merge")
+
 
 def kill_worker(cluster, victim, other, random):
     node = cluster.nodes[victim]
@@ -145,5 +147,5 @@ FAULTS = {
             *(mac_sleeps, kill_etcd, wipe_etcd, lose_node_while_mac_is_away, two_at_once, power_cut),
         )
     },
-    **{f"die_in_{at}": partial(die_during, at) for at in ("reduction", "evaluation", "save", "regroup", "heal")},
+    **{f"die_in_{at}": partial(die_during, at) for at in PLACES},
 }

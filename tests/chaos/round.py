@@ -5,12 +5,12 @@ from random import Random
 
 from tests.chaos.cluster import Cluster
 from tests.chaos.faults import FAULTS
-from tests.workload.checker import check
+from tests.workload.checker import check, check_agreement
 
 
-def play(lab, names, seed):
+def play(lab, names, seed, sync="exact"):
     random = Random(seed)
-    cluster = Cluster(lab, len(names))
+    cluster = Cluster(lab, len(names), sync)
     for name in names:
         victim, other = random.sample(cluster.working(at_least=2), 2)
         time.sleep(random.uniform(0, 0.2))  # so that it strikes anywhere in a step
@@ -18,3 +18,4 @@ def play(lab, names, seed):
         FAULTS[name](cluster, victim, other, random)
     cluster.finish()
     check(lab.mac.run_folder(), cluster.job)
+    check_agreement([lab.mac.run_folder(), *(pc.run_folder() for pc in cluster.pcs)])

@@ -1,6 +1,7 @@
 """Judges a run by what it left in its folder. It knows nothing of the faults."""
 
 from collections import defaultdict
+from statistics import fmean
 
 import pytest
 import torch
@@ -44,6 +45,26 @@ def check_curve(run_folder, job):
     assert [step for step, _ in found["val/loss"]] == evaluations
 
 
+def check_lossy(run_folder, job):
+    """The whole curve, exact at first, and about as good in the end."""
+    expected, losses = job.but(sync="exact").plain_result(), curves(run_folder)["train/loss"]
+    assert [step for step, _ in losses] == list(range(1, job.steps + 1))
+    assert losses[0][1] == pytest.approx(expected.losses[0], rel=1e-6)
+    assert [loss for _, loss in losses] != pytest.approx(expected.losses, rel=1e-6), "the mode had no effect"
+    assert newest(run_folder)[0].position.step == job.steps
+    assert fmean(loss for _, loss in losses[-50:]) < fmean(expected.losses[-50:]) + 0.15
+
+
+def check_agreement(run_folders):
+    finals = [newest(folder) for folder in run_folders]
+    for manifest, weights in finals:
+        if manifest.name == finals[0][0].name:  # a node may have come too late for the end
+            torch.testing.assert_close(weights, finals[0][1], rtol=0, atol=0)
+
+
 def check(run_folder, job):
+    if job.sync != "exact":
+        check_lossy(run_folder, job)
+        return
     check_weights(run_folder, job)
     check_curve(run_folder, job)

@@ -1,6 +1,7 @@
 """Lets a test steer and watch a worker through files in its working folder.
 
-`pace`: seconds that each step takes at least. `trap`: a place at which the worker then fails, once.
+`pace` and `drag`: seconds added to each step, and to each micro-batch.
+`trap`: a place at which the worker then fails, once.
 `steps.log`: a line for each step that a worker commits.
 """
 
@@ -47,6 +48,7 @@ def hang_at(place):
 def in_user_code(model):
     if model.training:  # a first evaluation gets minutes
         hang_at("hang")
+    time.sleep(float(read("drag") or 0))
     if springs("slow"):
         time.sleep(12)
     if springs("corrupt"):
@@ -88,23 +90,27 @@ def install():
     from rdzv.group.gloo import GlooGroup
     from rdzv.membership.space import Space
     from rdzv.replica.reduction import Reduction
-    from rdzv.sync.exact import ExactSync
+    from rdzv.sync.diloco import Rounds
 
-    def place(number, is_evaluation):
-        return f"{'evaluation' if is_evaluation else 'step'} {number}"
+    def place(reduction):
+        return f"{'evaluation' if reduction.is_evaluation else 'step'} {reduction.number}"
 
-    def before_commit(reduction, number, is_evaluation, *_):
+    def before_sending(reduction, *_):
+        die_at(f"before {place(reduction)}")
+
+    def before_commit(reduction, *_):
+        die_at("reduction")
         time.sleep(float(read("pace") or 0))
-        die_at(f"before {place(number, is_evaluation)}")
 
-    def after_commit(reduction, number, is_evaluation, *_):
-        die_at(f"after {place(number, is_evaluation)}")
-        if not is_evaluation:
+    def after_commit(reduction, *_):
+        die_at(f"after {place(reduction)}")
+        if not reduction.is_evaluation:
             with open("steps.log", "a") as log:
-                log.write(f"{number} {reduction._group.size} {os.getpid()} {time.time()}\n")
+                log.write(f"{reduction.number} {reduction._group.size} {os.getpid()} {time.time()}\n")
 
+    _wrap(Reduction, "send", before_sending)
     _wrap(Reduction, "run", before_commit, after_commit)
-    _wrap(ExactSync, "start", after=lambda *_: die_at("reduction"))
+    _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
     _wrap(Space, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
     _wrap(GlooGroup, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))

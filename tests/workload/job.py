@@ -16,6 +16,8 @@ from train.seeds import reseed
 
 torch.set_num_threads(1)  # tiny models only lose by more, and badly so beside other processes
 
+SYNC_SETTINGS = {"exact": ["sync.bucket_mb=0.001"], "powersgd": ["sync.rank=2"], "diloco": ["sync.every=4"]}
+
 
 class Result(NamedTuple):
     weights: dict
@@ -33,6 +35,7 @@ class Job:
     schedule: str = "cosine"
     eval_every: int = 25
     portable: bool = False
+    sync: str = "exact"
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -53,6 +56,8 @@ class Job:
             f"trainer.global_batch={self.global_batch}",
             f"trainer.micro_batch={self.micro_batch}",
             f"trainer.eval_every={self.eval_every}",
+            f"sync={self.sync}",
+            *SYNC_SETTINGS.get(self.sync, []),
             *["+task.portable=true"] * self.portable,
         ]
 

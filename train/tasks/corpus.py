@@ -35,7 +35,7 @@ def read_corpus(path: Path, encoding: str | None = None) -> bytes:
 
 def default_corpus() -> bytes:
     """Tiny Shakespeare or, on Debian without internet, Python's manual from its package."""
-    return rdzv.cached("text/default.txt", shakespeare, python_manual).read_bytes()
+    return rdzv.cached("text/default.txt", shakespeare, _manual_instead).read_bytes()
 
 
 def shakespeare() -> bytes:
@@ -45,7 +45,11 @@ def shakespeare() -> bytes:
 
 def python_manual() -> bytes:
     python = Path("/usr/bin/python3").resolve().name
-    text = read_corpus(rdzv.debian_package(f"{python}-doc") / f"usr/share/doc/{python}/html/_sources")
+    return read_corpus(rdzv.debian_package(f"{python}-doc") / f"usr/share/doc/{python}/html/_sources")
+
+
+def _manual_instead() -> bytes:
+    text = python_manual()
     rdzv.say("Tiny Shakespeare cannot be had here, so the default text is Python's manual.")
     return text
 

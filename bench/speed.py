@@ -1,0 +1,124 @@
+"""Several nodes on shaped links, beside stock DDP and beside the fastest node alone."""
+
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import rdzv
+from tests.harness.lab import BIN, Lab
+from tests.harness.processes import until
+from tests.workload.job import commits
+
+RACE = ["-m", "bench.loops.race"]
+SETTLING_STEPS = 5
+SECONDS = 12  # that each system is timed for, at least
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: str
+    rate: str
+    pieces: int
+    piece_seconds: tuple[float, ...]  # for each node, the fastest first
+    modes: tuple[str, ...]
+
+
+MODES = ("exact", "half", "powersgd", "diloco")
+CASES = [
+    Case("speeds 1 : 2 : 4, 1M parameters, 1 Gbit/s (sleep)", "1", "1gbit", 21, (0.06, 0.12, 0.24), ("exact",)),
+    Case("two equal, 10M parameters, 1 Gbit/s (sleep)", "10", "1gbit", 4, (0.125, 0.125), MODES),
+    Case("two equal, 10M parameters, 100 Mbit/s (sleep)", "10", "100mbit", 4, (0.125, 0.125), MODES),
+    Case("two CPU threads, 11M-parameter GPT, 1 Gbit/s (real)", "gpt", "1gbit", 8, (0, 0), ("exact",)),
+]
+
+
+@contextmanager
+def _machines(case: Case) -> Iterator[tuple[Any, list[Any]]]:
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(Path(folder), on_lan=True)
+        try:
+            # An address as a host name resolves without DNS, which stock torchrun needs.
+            pcs = [lab.machine(f"10.77.0.{2 + number}") for number in range(len(case.piece_seconds))]
+            for pc in pcs:
+                pc.port.limit(case.rate)
+            yield lab, pcs
+        finally:
+            lab.close()
+
+
+def _steps_per_second(pc: Any, after: int, multiple: int = 1) -> float:
+    def timed() -> float | None:
+        done = commits(pc)[after - 1 :]
+        steps = (len(done) - 1) // multiple * multiple
+        return steps / seconds if steps >= 3 and (seconds := done[steps].time - done[0].time) > SECONDS else None
+
+    return float(until(timed, lambda: "\n".join(each.output for each in pc.lab.processes), seconds=300))
+
+
+def _unconnected(case: Case, nodes: int) -> float:
+    """Each does what would be an equal share of a step."""
+    with _machines(case) as (_, pcs):
+        for pc, seconds in zip(pcs[:nodes], case.piece_seconds, strict=False):
+            pc.python(*RACE, "bare", case.model, case.pieces // nodes, env={"PIECE_SECONDS": seconds})
+        return sum(_steps_per_second(pc, after=2) for pc in pcs[:nodes]) / nodes
+
+
+def _together(case: Case, system: str) -> tuple[float, str]:
+    """Steps a second, and what the first node has said."""
+    with _machines(case) as (lab, pcs):
+        if system != "ddp":
+            lab.serve()
+        for rank, (pc, seconds) in enumerate(zip(pcs, case.piece_seconds, strict=True)):
+            script, variables = [*RACE, system, case.model, case.pieces], {"PIECE_SECONDS": seconds}
+            if system == "ddp":
+                static = [f"--nnodes={len(pcs)}", f"--node_rank={rank}", f"--master_addr={pcs[0].address}"]
+                node = pc.start(BIN / "torchrun", *static, *script, env=variables)
+            else:
+                node = pc.torchrun(*script, nnodes=len(pcs), env=variables)
+        defaults = rdzv.Sync()
+        after = {"ddp": 2, "exact": SETTLING_STEPS, "half": SETTLING_STEPS}.get(system, defaults.warmup_steps + 2)
+        speed = _steps_per_second(pcs[0], after, multiple=defaults.every if system == "diloco" else 1)
+        if system == "exact":
+            node.expect("The cluster is")
+        return speed, node.output
+
+
+def _race(case: Case) -> Iterator[str]:
+    alone = _unconnected(case, 1)
+    if case.model == "gpt":
+        summed = _unconnected(case, len(case.piece_seconds))
+    else:
+        summed = alone * sum(case.piece_seconds[0] / seconds for seconds in case.piece_seconds)
+    stock, _ = _together(case, "ddp")
+
+    def row(name: str, speed: float, forecast: str = "") -> str:
+        ratios = " | ".join(f"{speed / peer:.2f}" for peer in (summed, stock, alone))
+        return f"| {case.name if name == 'stock DDP' else ''} | {name} | {speed:.2f} | {ratios} | {forecast} |"
+
+    yield row("stock DDP", stock)
+    exact, said = _together(case, "exact")
+    print(said, file=sys.stderr)
+    told = re.search(r"it runs at (\S+) times", said)
+    yield row("exact", exact, f"{float(told[1]) * alone / exact:.2f}" if told else "")
+    forecasts = {change: exact * float(gain) for change, gain in re.findall(r"  (.*): (\S+) times as fast", said)}
+    for mode in case.modes[1:]:
+        speed, forecast = _together(case, mode)[0], forecasts.get(f"sync={mode}")
+        yield row(mode, speed, f"{forecast / speed:.2f}" if forecast else "")
+    for change, forecast in forecasts.items():
+        if (larger := re.match(r"a global batch (\d+) times", change)) and (factor := int(larger[1])) <= 8:
+            speed = factor * _together(replace(case, pieces=factor * case.pieces), "exact")[0]
+            yield row(f"exact, batch x {factor}", speed, f"{forecast / speed:.2f}")
+
+
+def run(only: str) -> None:
+    print("| Case | System | Batches a second | ÷ summed speeds | ÷ DDP | ÷ fastest alone | Forecast ÷ measured |")
+    print("|---" * 7 + "|")
+    for case in CASES:
+        for row in _race(case) if only in case.name else ():
+            print(row, flush=True)

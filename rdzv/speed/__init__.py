@@ -1,0 +1,1 @@
+"""Making the most of unequal workers, and telling the user what that comes to."""

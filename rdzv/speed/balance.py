@@ -1,0 +1,120 @@
+"""Sharing a step's micro-batches by speed. Each worker times itself, and all draw the same conclusions."""
+
+import heapq
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+STEPS_REMEMBERED = 3  # the median then ignores one odd step, and follows the second
+CLEAR_GAIN = 0.15  # shares change at once for this much of a step's time,
+SMALL_GAIN, SMALL_GAIN_STEPS = 0.02, 8  # or for this much when it lasts
+IDLE_PIECES_BEFORE_TRIAL = 50  # so that trials cost the others at most a fiftieth
+
+
+class Pace(NamedTuple):
+    """A worker's seconds."""
+
+    per_piece: float = 0.0  # 0: not known yet
+    per_step: float = 0.0  # for the update
+    wants_trial: bool = False  # it has had no work for long, and may have become faster
+
+    def seconds_for(self, pieces: int) -> float:
+        return self.per_step + pieces * self.per_piece
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of the work. Equal shares give equal answers, so a loader can fetch ahead."""
+
+    _rank: int = 0
+    _paces: tuple[Pace, ...] = (Pace(1),)
+
+    def __call__(self, pieces: int) -> range:
+        """Which of a step's `pieces` micro-batches are this worker's. It may be none."""
+        counts = divide(self._paces, pieces)
+        return range(first := sum(counts[: self._rank]), first + counts[self._rank])
+
+
+@lru_cache(maxsize=16)
+def divide(paces: tuple[Pace, ...], pieces: int) -> tuple[int, ...]:
+    """Each piece goes to whoever would be done with it first, which ends the step as early as can be."""
+    counts = [0] * len(paces)
+    queue = [(0 if pace.wants_trial else pace.seconds_for(1), rank) for rank, pace in enumerate(paces)]
+    heapq.heapify(queue)
+    for _ in range(pieces):
+        rank = queue[0][1]
+        counts[rank] += 1
+        heapq.heapreplace(queue, (paces[rank].seconds_for(counts[rank] + 1), rank))
+    return tuple(counts)
+
+
+def step_seconds(paces: Sequence[Pace], counts: Sequence[int]) -> float:
+    return max(pace.seconds_for(count) for pace, count in zip(paces, counts, strict=True))
+
+
+def best_seconds(paces: Sequence[Pace], pieces: int) -> float:
+    settled = tuple(pace._replace(wants_trial=False) for pace in paces)
+    return step_seconds(settled, divide(settled, pieces))
+
+
+class Stopwatch:
+    """This worker's own pace. It lasts from group to group."""
+
+    def __init__(self) -> None:
+        self._per_piece: deque[float] = deque(maxlen=STEPS_REMEMBERED)
+        self._per_step: deque[float] = deque(maxlen=STEPS_REMEMBERED)
+        self._is_warm = False  # a first step starts loaders, compiles and fills caches
+        self._idle_seconds = 0.0
+
+    @property
+    def pace(self) -> Pace:
+        per_piece, per_step = (statistics.median_low(each or [0.0]) for each in (self._per_piece, self._per_step))
+        return Pace(per_piece, per_step, self._idle_seconds >= IDLE_PIECES_BEFORE_TRIAL * per_piece)
+
+    def computed(self, pieces: int, seconds: float) -> None:
+        if pieces and self._is_warm:
+            if self.pace.wants_trial:
+                self._per_piece.clear()
+            self._per_piece.append(seconds / pieces)
+            self._idle_seconds = 0.0
+        self._is_warm |= pieces > 0
+
+    def updated(self, seconds: float) -> None:
+        if self._per_piece:
+            self._per_step.append(seconds)
+
+    def idled(self, seconds: float) -> None:
+        self._idle_seconds += seconds
+
+
+class Balance:
+    """One group's shares."""
+
+    def __init__(self, rank: int, paces: Sequence[Pace]) -> None:
+        self._rank = rank
+        self.latest = self._in_force = _with_guesses(paces)
+        self._steps_with_gain = 0
+
+    def share(self, is_evaluation: bool) -> Share:
+        """An evaluation has more pieces than a step, so it can follow differences that a step cannot."""
+        return Share(
+            self._rank, tuple(Pace(pace.per_piece) for pace in self.latest) if is_evaluation else self._in_force
+        )
+
+    def observe(self, paces: Sequence[Pace], pieces: int) -> None:
+        self.latest = _with_guesses(paces)
+        present = step_seconds(self.latest, divide(self._in_force, pieces))
+        gain = 1 - best_seconds(self.latest, pieces) / present if present else 0
+        self._steps_with_gain = self._steps_with_gain + 1 if gain > SMALL_GAIN else 0
+        trials_change = [pace.wants_trial for pace in self.latest] != [pace.wants_trial for pace in self._in_force]
+        if trials_change or gain > CLEAR_GAIN or self._steps_with_gain >= SMALL_GAIN_STEPS:
+            self._in_force, self._steps_with_gain = self.latest, 0
+
+
+def _with_guesses(paces: Sequence[Pace]) -> tuple[Pace, ...]:
+    """Until it has been timed, a worker counts as the slowest of the others."""
+    slowest = max(pace.per_piece for pace in paces) or 1.0
+    return tuple(pace if pace.per_piece else pace._replace(per_piece=slowest) for pace in paces)

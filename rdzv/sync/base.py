@@ -1,0 +1,56 @@
+"""What a step asks of a way to combine gradients, and the one that keeps them on this worker."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What the workers have told each other of a step."""
+
+    weight: float
+    own_weight: float
+    used: Sequence[bool]  # by parameter: no gradient is not a zero gradient, as the optimizer then skips it
+
+
+class Exchange:
+    """One step's gradients on their way. Nothing lasting changes before `finish`, so a step can be dropped.
+
+    This plain one sends nothing, and leaves each worker with the mean over its own samples.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter], factor: float) -> None:
+        """`factor` undoes the loss scale."""
+        self.parameters = parameters
+        self.factor = factor
+        self.first_sent_at: float | None = None
+        self.seconds_in_backward = 0.0  # that sending took from the backward pass
+        self.is_stale = False  # a gradient changed after it had left
+
+    @contextmanager
+    def during_last_backward(self) -> Iterator[None]:
+        yield
+
+    def send(self) -> None:
+        """Start whatever has not left yet. It has arrived after the group's next `wait`."""
+
+    def finish(self, totals: Totals) -> None:
+        """Set each gradient to the mean."""
+        if gradients := [each for parameter in self.parameters if (each := dense_gradient(parameter)) is not None]:
+            torch._foreach_mul_(gradients, self.factor / totals.own_weight)
+
+
+def dense_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
+    if parameter.grad is not None and parameter.grad.layout != torch.strided:
+        parameter.grad = parameter.grad.to_dense()
+    return parameter.grad
+
+
+def gradient_to_fill(parameter: nn.Parameter) -> torch.Tensor:
+    if (gradient := dense_gradient(parameter)) is None:
+        gradient = parameter.grad = torch.zeros_like(parameter)
+    return gradient

@@ -1,0 +1,111 @@
+"""The four modes: what each does at a step, between steps, and adds to a replica's state."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from torch import nn
+
+from rdzv.checkpoint.snapshot import Stateful
+from rdzv.group.base import Group
+from rdzv.sync import powersgd
+from rdzv.sync.base import Exchange
+from rdzv.sync.buckets import Buckets, full_width, half_width
+from rdzv.sync.diloco import Rounds
+from rdzv.sync.settings import Sync
+from rdzv.sync.summing import Summing
+
+Parameters = Mapping[nn.Parameter, str]
+
+
+class Exact:
+    state: Stateful | None = None
+    trains_copies = False  # whether each worker has its own optimizer state and, between merges, its own weights
+    wire_type = staticmethod(full_width)
+
+    def __init__(self, parameters: Parameters, settings: Sync) -> None:
+        self.settings = settings
+        self._parameters = parameters
+        self._buckets: tuple[Group, list[int], Buckets] | None = None
+
+    def exchange(self, group: Group, parameters: Sequence[nn.Parameter], factor: float, step: int) -> Exchange:
+        if group.size == 1:
+            return Exchange(parameters, factor)
+        layout = [id(each) for each in parameters]
+        if self._buckets is None or self._buckets[:2] != (group, layout):
+            self._buckets = None  # first, to make room
+            self._buckets = group, layout, Buckets(group, parameters, self.wire_type, self.settings.bucket_mb * 1e6)
+        return Summing(parameters, factor, self._buckets[2])
+
+    @cached_property
+    def compression_costs(self) -> tuple[float, float]:
+        return powersgd.costs([each for each in self._parameters if each.requires_grad], self.settings.rank)
+
+    def is_warming_up(self, step: int) -> bool:
+        return False
+
+    def committed(self, own_weight: float, step: int) -> None:
+        """This worker's part of a step now counts."""
+
+    def merge_is_due(self, step: int) -> bool:
+        return False
+
+    def merge(self, group: Group, step: int) -> None:
+        """Make the workers' weights the same, if this mode lets them differ."""
+
+    @property
+    def merged_at(self) -> int:
+        return 0
+
+
+class Half(Exact):
+    wire_type = staticmethod(half_width)
+
+
+class _WarmedUp(Exact):
+    def is_warming_up(self, step: int) -> bool:
+        return step <= self.settings.warmup_steps
+
+
+class PowerSGD(_WarmedUp):
+    def __init__(self, parameters: Parameters, settings: Sync) -> None:
+        super().__init__(parameters, settings)
+        self.state = self._memory = powersgd.Memory(parameters, settings.rank)
+
+    def exchange(self, group: Group, parameters: Sequence[nn.Parameter], factor: float, step: int) -> Exchange:
+        if self.is_warming_up(step) or group.size == 1:
+            return super().exchange(group, parameters, factor, step)
+        self._buckets = None
+        return powersgd.PowerSGD(parameters, factor, group, self._memory, step)
+
+
+class DiLoCo(_WarmedUp):
+    trains_copies = True
+
+    def __init__(self, parameters: Parameters, settings: Sync) -> None:
+        super().__init__(parameters, settings)
+        self.state = self._rounds = Rounds(parameters, settings)
+
+    def exchange(self, group: Group, parameters: Sequence[nn.Parameter], factor: float, step: int) -> Exchange:
+        if self.is_warming_up(step):
+            return super().exchange(group, parameters, factor, step)
+        self._buckets = None
+        return Exchange(parameters, factor)
+
+    def committed(self, own_weight: float, step: int) -> None:
+        if not self.is_warming_up(step):
+            self._rounds.before_local_step()
+            self._rounds.weight += own_weight
+
+    def merge_is_due(self, step: int) -> bool:
+        return self._rounds.is_due(step)
+
+    def merge(self, group: Group, step: int) -> None:
+        self._rounds.merge(group, step)
+
+    @property
+    def merged_at(self) -> int:
+        return self._rounds.merged_at
+
+
+def choose(parameters: Parameters, settings: Sync) -> Exact:
+    return {"exact": Exact, "half": Half, "powersgd": PowerSGD, "diloco": DiLoCo}[settings.mode](parameters, settings)

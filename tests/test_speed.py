@@ -1,0 +1,139 @@
+"""Shares by speed, and what the user is told. bench/speed.py measures what they gain."""
+
+import re
+from itertools import pairwise, product
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rdzv
+from rdzv.speed import advice
+from rdzv.speed.balance import Balance, Pace, Stopwatch, divide, step_seconds
+from rdzv.speed.profile import Profile, Spent
+from tests.workload.checker import check, curves
+from tests.workload.job import Job
+from train.devices import Hardware
+from train.loader import Loader
+from train.order import Order
+from train.task import Hooks
+
+PACES = st.lists(st.builds(Pace, st.floats(0.01, 9), st.floats(0, 3), st.just(False)), min_size=1, max_size=3).map(
+    tuple
+)
+
+
+@given(PACES, st.integers(0, 7))
+def test_shares_cover_each_piece_once_and_none_would_end_the_step_sooner(paces, pieces):
+    assert [index for rank in range(len(paces)) for index in rdzv.Share(rank, paces)(pieces)] == list(range(pieces))
+    others = [counts for counts in product(range(pieces + 1), repeat=len(paces)) if sum(counts) == pieces]
+    assert step_seconds(paces, divide(paces, pieces)) == min(step_seconds(paces, counts) for counts in others)
+
+
+def simulate(seconds_at, steps, pieces=14, noise=0.0):
+    """Each step's counts, and its length."""
+    random, watches = Random(0), [Stopwatch() for _ in seconds_at(0)]
+    balances = [Balance(rank, [watch.pace for watch in watches]) for rank in range(len(watches))]
+    for step in range(steps):
+        counts = [len(balance.share(False)(pieces)) for balance in balances]
+        taken = [count * each * random.gauss(1, noise) for count, each in zip(counts, seconds_at(step), strict=True)]
+        for watch, count, seconds in zip(watches, counts, taken, strict=True):
+            watch.computed(count, seconds)
+        for balance in balances:
+            balance.observe([watch.pace for watch in watches], pieces)
+        for watch, count in zip(watches, counts, strict=True):
+            watch.idled(0 if count else max(taken))
+        yield tuple(counts), max(taken)
+
+
+def test_shares_follow_a_game_within_three_steps_and_ignore_a_hiccup_and_a_slow_first_step():
+    def seconds_at(step):
+        return [4, 2, {0: 500, 10: 9}.get(step, 4 if 20 <= step < 30 else 1)]
+
+    counts = [each for each, _ in simulate(seconds_at, 40)]
+    assert set(counts[2:22]) == set(counts[33:]) == {(2, 4, 8)}
+    assert len(set(counts[23:30])) == 1
+    assert counts[23][2] <= 4
+
+
+def test_shares_do_not_flap_in_noise():
+    counts = [each for each, _ in simulate(lambda _: [1, 1], 300, pieces=15, noise=0.05)]
+    assert sum(before != after for before, after in pairwise(counts[3:])) <= 4
+
+
+def test_a_worker_too_slow_for_one_piece_costs_little_and_is_noticed_when_it_recovers():
+    steps = list(simulate(lambda step: [1, 40 if step < 1000 else 1], 1200))
+    assert sum(seconds for _, seconds in steps[2:1000]) < 1.02 * 998 * 14
+    assert steps[-1][0] == (7, 7)
+
+
+def test_the_advice_names_what_would_help():
+    def advise(paces, spent):
+        profile = Profile(["big", "small"], ["1", "2"], paces, [spent])
+        assert not advice.is_good(profile)
+        lines = re.findall(r"  (.*): (\S+) times", advice.advice(profile, "exact", advice.Costs(0.01, 0.1, 20)))
+        return advice.verdict(profile), {change: float(gain) for change, gain in lines}
+
+    verdict, gains = advise([Pace(0.5)] * 2, [Spent(2, compute=1, exchange=4)] * 2)
+    assert "not worth it as it is: it runs at 0.40 times the speed of big alone, of a possible 2.00" in verdict
+    assert gains == pytest.approx(
+        {
+            "sync=half": 5 / 3,
+            "sync=powersgd": 5 / 1.14,
+            "sync=diloco": 5 / 1.11,
+            "a global batch 16 times as large": 4,
+            "leaving small out": 2.5,
+        },
+        abs=0.01,
+    )
+    _, gains = advise([Pace(1), Pace(1.5)], [Spent(1, compute=1), Spent(0, exchange=1)])
+    assert gains["micro-batches half as large"] == 1.33
+    assert "sync=half" not in gains
+
+
+@pytest.mark.slow
+def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_jumps(monkeypatch):
+    order = Order(1000, 12, 2, seed=0)
+    loader = Loader(torch.arange(1000), order, Hooks(), Hardware(torch.device("cpu"), "fp32", 1))
+    even, more, none = (rdzv.Share(1, (Pace(1), Pace(each))) for each in (1, 0.5, 99))
+    script = [
+        (1, even),
+        (2, even),
+        (3, more),
+        (4, more),
+        (5, more),
+        (5, more),
+        (6, none),
+        (7, even),
+        (30, even),
+        (31, even),
+    ]
+    take, missed = loader._take, []
+    monkeypatch.setattr(loader, "_take", lambda place: take(place) or missed.append(place))
+    for number, share in script:
+        step = SimpleNamespace(number=number, share=share, is_evaluation=False)
+        batches = [(batch.tolist(), is_last) for batch, _, is_last in loader.micro_batches(step)]
+        assert batches == [(order.pieces(number)[index].indices, index == 5) for index in share(6)]
+    assert missed == [(3, 2), (5, 2), (5, 3), (5, 4), (5, 5)]
+
+
+@pytest.mark.slow
+def test_a_faster_node_takes_more_and_the_user_is_told_and_the_result_is_the_same(lan):
+    lan.serve()
+    job = Job(steps=120, global_batch=50, micro_batch=5, eval_every=60)
+    for name, drag in {"fast": 0.03, "slow": 0.12}.items():
+        (lan.machine(name).folder / "drag").write_text(str(drag))
+    nodes = [job.start(lan.machine(name), nnodes=2) for name in ("fast", "slow")]
+    told = nodes[0].expect(r"(?s)The cluster is .* times the speed of fast alone.*?sync\n(.*?ms\n.*?ms\n)")[1]
+    pieces = {line.split()[0]: float(line.split()[1]) for line in told.splitlines()}
+    assert pieces["fast"] > pieces["slow"]
+    for name in ("fast", "slow"):
+        (lan.machine(name).folder / "drag").unlink()
+    for node in nodes:
+        node.wait()
+    check(lan.mac.run_folder(), job)
+    tags = {f"{kind}_seconds/{name}" for kind in ("compute", "wait", "sync") for name in ("fast", "slow")}
+    assert {*tags, "cluster/speedup"} <= curves(lan.mac.run_folder()).keys()

@@ -1,0 +1,178 @@
+"""The sync modes: their arithmetic on two threads, and each through faults and a resume on real nodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import rdzv
+from rdzv.checkpoint.snapshot import State
+from rdzv.group.gloo import GlooGroup
+from rdzv.replica.reduction import News, Reduction
+from rdzv.sync import modes
+from rdzv.sync.scaling import LossScale
+from tests.workload.checker import check, check_agreement
+from tests.workload.job import Job, arm, full_speed, trains
+
+
+class Worker:
+    """The parts of a Replica that a step needs."""
+
+    def __init__(self, group, model, sync):
+        self.group, self.rank, self.model, self.number = group, group.rank, model, 0
+        state = State({"model": model})
+        self.mode = modes.choose(state.names, sync)
+        self.reduction = Reduction(state, group, self.mode, LossScale(False))
+
+    def step(self, loss_of, weight=1):
+        def commit(tally):
+            self.reduction.send(tally)
+            return self.reduction.run(News.NONE, None).metrics
+
+        self.reduction.begin(self.number + 1, False)
+        step = rdzv.Step(self.number + 1, False, rdzv.Share(), 1, bool, self.reduction.during_last_backward, commit)
+        step.backward(loss_of(self.model), weight, last=True)
+        self.number += (committed := step.commit())
+        return committed
+
+    def descend(self, direction, weight=1):
+        self.step(lambda model: (model.weight * direction).sum(), weight)
+        self.model.weight.data -= self.model.weight.grad
+        if self.mode.merge_is_due(self.number):
+            self.mode.merge(self.group, self.number)
+
+
+@pytest.fixture
+def on_two(tmp_path):
+    def run(work, build, **sync):
+        def start(rank):
+            def give_up(seconds):
+                assert seconds < 30
+
+            group = GlooGroup(dist.FileStore(str(tmp_path / "store"), 2), rank, ["a", "b"], "127.0.0.1", give_up)
+            return work(Worker(group, models[rank], rdzv.Sync(**sync)))
+
+        models = [torch.manual_seed(0) and build() for _ in range(2)]
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(start, range(2)))
+
+    return run
+
+
+def zeros(rows=20, columns=30):
+    layer = nn.Linear(columns, rows, bias=False).double()
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+def test_buckets_leave_while_the_backward_pass_runs_and_a_step_waits_once(on_two):
+    def work(worker):
+        events, group = [], worker.group
+        start_sum, wait = group.start_sum, group.wait
+        group.start_sum = lambda tensor: events.append("start_sum") or start_sum(tensor)
+        group.wait = lambda: events.append("wait") or wait()
+        for _ in range(3):
+            events.clear()
+            inputs = torch.full([4, 8], worker.rank + 1.0).cumsum(0).requires_grad_()
+            inputs.register_hook(lambda _: events.append("first layer"))
+            worker.step(lambda model, inputs=inputs: model(inputs).square().sum())
+        return events, worker.model.state_dict()
+
+    def build():
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 8))
+
+    (events, first), (_, second) = on_two(work, build, bucket_mb=1e-4)
+    assert events[: events.index("first layer")].count("start_sum") >= 2
+    assert events.count("wait") == 1
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_gradient_that_grows_after_it_has_left_makes_the_step_come_again(on_two):
+    def twice(model):
+        hidden = checkpoint(model, torch.ones(1, requires_grad=True), use_reentrant=True)
+        return checkpoint(model, hidden, use_reentrant=True).sum()
+
+    def work(worker):
+        commits = [worker.step(twice), worker.step(twice)]
+        return commits, worker.model.weight.grad.item() / worker.model.weight.item()
+
+    assert on_two(work, lambda: nn.Linear(1, 1, bias=False)) == [([False, True], pytest.approx(2))] * 2
+
+
+def test_half_sends_16_bits_and_cannot_overflow_as_fp16_would(on_two):
+    def work(worker):
+        sent, start_sum = [], worker.group.start_sum
+        worker.group.start_sum = lambda tensor: sent.append(tensor.nbytes) or start_sum(tensor)
+        worker.descend([1e9, 3e9][worker.rank])
+        return sent[0], worker.model.weight.grad.mean().item()
+
+    assert on_two(work, zeros, mode="half") == [(2 * 600, pytest.approx(2e9, rel=0.01))] * 2
+
+
+def test_powersgd_only_delays_what_it_leaves_out(on_two):
+    gradients = torch.randn(6, 2, 20, 30, dtype=torch.float64)
+
+    def work(worker):
+        ranks = []
+        for gradient in gradients:
+            worker.descend(gradient[worker.rank])
+            ranks.append(int(torch.linalg.matrix_rank(worker.model.weight.grad)))
+        return ranks, worker.model.weight.data, worker.mode.state.errors[worker.model.weight]
+
+    (ranks, weights, error), (_, other_weights, other_error) = on_two(
+        work, zeros, mode="powersgd", rank=2, warmup_steps=2
+    )
+    assert ranks == [20, 20, 2, 2, 2, 2]
+    assert torch.equal(weights, other_weights)
+    torch.testing.assert_close(weights - (error + other_error) / 2, -gradients.sum(0).mean(0))
+
+
+@pytest.mark.parametrize("early_merge_at", [None, 2, 5])
+def test_diloco_weighs_copies_by_their_work_and_an_early_merge_leaves_the_rounds_alone(on_two, early_merge_at):
+    def work(worker):
+        seen = []
+        for _ in range(7):
+            worker.descend([1, 5][worker.rank], weight=[3, 1][worker.rank])  # the mean is 2
+            if worker.number == early_merge_at:
+                worker.mode.merge(worker.group, worker.number)
+            seen.append(worker.model.weight[0, 0].item())
+        return seen
+
+    first, second = on_two(work, zeros, mode="diloco", warmup_steps=1, every=3, outer_lr=0.5, outer_momentum=0.5)
+    assert first[2] != second[2]
+    after_one_round = -2 - 0.5 * (6 + 0.5 * 6)
+    after_two = after_one_round - 0.5 * (6 + 0.5 * 9)
+    assert first[::3] == second[::3] == pytest.approx([-2, after_one_round, after_two], rel=0.01)
+
+
+def test_backward_after_the_last_is_refused(tmp_path):
+    model, settings = nn.Linear(1, 1), rdzv.Settings(steps=1, directory=tmp_path)
+    with pytest.raises(rdzv.RdzvError, match="after last=True"), rdzv.Replica({"model": model}, settings) as replica:
+        for step in replica.steps():
+            for _ in range(2):
+                step.backward(model.weight.sum(), last=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sync", "place"), [("half", "reduction"), ("powersgd", "reduction"), ("diloco", "merge")])
+def test_each_mode_survives_a_death_heals_and_resumes(lab, sync, place):
+    lab.serve()
+    job, (a, b) = Job(steps=250, eval_every=100, sync=sync), map(lab.machine, "ab")
+    nodes = [job.start(machine, pace=0.4, flags=["--max-restarts=1"]) for machine in (a, b)]
+    trains(a, workers=2, steps=13)
+    arm(b, place)
+    nodes[1].expect("Caught up with the others")
+    trains(b, workers=2)
+    for node in nodes:
+        node.ctrl_c()
+    for node in nodes:
+        assert "Warning" not in node.wait("failure")
+    full_speed(a, b)
+    outputs = "".join(node.wait() for node in [job.start(machine, nnodes=2) for machine in (a, b)])
+    assert "Resuming from step" in outputs
+    assert "Warning" not in outputs
+    check(lab.mac.run_folder(), job)
+    check_agreement([a.run_folder(), b.run_folder()])
