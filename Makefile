@@ -10,16 +10,17 @@ INSTALLED := .venv/installed
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
 
-install: $(INSTALLED) ## Build .venv; every other target does so when needed
+install: ## Build .venv, or mend it; every other target does so when needed
+	@$(MAKE) --no-print-directory --always-make $(INSTALLED)
 
 $(INSTALLED): pyproject.toml scripts/install.py rdzv/installation.py
 	$(PYTHON) scripts/install.py --torch $(TORCH)
 	@touch $@
 
-etcd: install ## Run the coordinator: etcd, the hub and TensorBoard (flags go in ARGS="...")
+etcd: $(INSTALLED) ## Run the coordinator: etcd, the hub and TensorBoard (flags go in ARGS="...")
 	@$(BIN)/rdzv serve $(ARGS)
 
-demo: install ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
+demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
 test: lint ## Run every check and test, as CI does
@@ -28,17 +29,17 @@ test: lint ## Run every check and test, as CI does
 quick: lint ## Run the checks and the tests that start no training process
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-lint: install ## Run ruff and mypy
+lint: $(INSTALLED) ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-format: install ## Format the code and sort its imports
+format: $(INSTALLED) ## Format the code and sort its imports
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-chaos: install ## Run 200 random faults on a LAN of network namespaces (Linux, root)
+chaos: $(INSTALLED) ## Run 200 random faults on a LAN of network namespaces (Linux, root)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: install ## Measure recovery, checkpoints, etcd's load and speed, each beside a peer (Linux, root)
+bench: $(INSTALLED) ## Measure recovery, checkpoints, etcd's load and speed, each beside a peer (Linux, root)
 	$(BIN)/python -m bench $(ARGS)

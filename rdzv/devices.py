@@ -28,15 +28,18 @@ def pick_device(name: str = "auto") -> torch.device:
             say(f"Warning: training on the CPU. {why}")
     try:
         device = torch.device(name)
+    except RuntimeError as error:
+        raise RdzvError(f"There is no device called {name!r}. Use auto, cpu, cuda, cuda:N or mps.") from error
+    try:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % max(1, torch.cuda.device_count()))
         torch.ones(1, device=device).add(1).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        why = why_no_cuda(torch.version.cuda) if name in ("cuda", "cuda:0") else None
-        raise RdzvError(
-            f"The device {name} does not work here: {str(error).splitlines()[0]}\n"
-            f"{why or 'Use auto, cpu, cuda, cuda:N or mps.'}"
-        ) from error
+        why = None
+        if device.type == "cuda" and not device.index:
+            why = why_no_cuda(torch.version.cuda) or "No NVIDIA driver was found. Without a card, use auto."
+        problem = f"The device {name} does not work here: {str(error).splitlines()[0]}"
+        raise RdzvError(f"{problem}\n{why or 'auto picks one that does.'}") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
     return device

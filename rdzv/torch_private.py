@@ -54,8 +54,15 @@ def nccl_group(store: "dist.Store", rank: int, size: int, timeout: timedelta) ->
     """A NCCL group that can be aborted, also while it connects, and that never takes the process down."""
     import torch.distributed as dist
 
-    # torchrun asks for a crash on any error. The rest would poll the store, and mind when etcd is away.
-    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "PROPAGATE_ERROR"):
+    # torchrun asks for a crash on any error. The next three would poll the store, and mind when etcd is away.
+    # The last would have torch's watchdog sleep for a minute after an error.
+    for name in [
+        "ASYNC_ERROR_HANDLING",
+        "ENABLE_MONITORING",
+        "DUMP_ON_TIMEOUT",
+        "PROPAGATE_ERROR",
+        "WAIT_TIMEOUT_DUMP_MILSEC",
+    ]:
         os.environ[f"TORCH_NCCL_{name}"] = "0"
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()

@@ -70,12 +70,13 @@ def check_path_length() -> None:
 
 def choose_build(asked: str) -> str | None:
     """None: the one that pip finds by itself."""
+    if sys.platform == "darwin":
+        return None  # it has one build
     if asked != "auto":
         return asked
     cards = installation.find_cards()
     if not cards:
-        if sys.platform != "darwin":
-            print("No NVIDIA driver found. If this PC has such a card, install its driver and run this again.")
+        print("No NVIDIA driver found. If this PC has such a card, install its driver and run this again.")
         return None
     try:
         build = installation.choose_build(cards)

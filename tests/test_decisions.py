@@ -81,7 +81,7 @@ def test_a_new_generation_is_stable(view):
 def test_a_generation_works_on_only_beside_its_own_open_growth_that_has_room_for_it(view, state, parent, is_growth):
     if present := view.generation:
         ranked = seat(view).ranked
-        successor = Generation(id="next", parent=parent, members=ranked, state=state, is_growth=is_growth)
+        successor = Generation(id="next", parent=parent, members=ranked, state=state, newcomers=("w9",) * is_growth)
         may_work_on = is_growth and (state, parent) == ("open", "g") and set(present.members) <= set(ranked)
         assert is_replaced(View(view.members, successor), present) != may_work_on
 
@@ -104,6 +104,12 @@ def test_a_newcomer_neither_displaces_the_run_nor_sets_its_settings():
     assert forms(unreachable) == [Form(("a",))]
     different = view_of(member("new", identity=Identity(fixed={"lr": "2"})), member("a"), sitting=("a",))
     assert isinstance(decide(different, "new", last_call_over=True), TurnedAway)
+
+
+def test_a_newcomer_that_ranks_first_still_yields_when_its_growth_fails():
+    failed = Generation(id="g", parent=None, members=("new", "a"), newcomers=("new",), state="broken")
+    members = {"new": member("new", blames={"a": "unreachable"}), "a": member("a", node_rank=1)}
+    assert forms(View(members, failed)) == [Form(("a",))]
 
 
 def test_a_member_that_is_only_cut_off_from_etcd_keeps_its_seat():

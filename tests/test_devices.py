@@ -1,7 +1,10 @@
 """Cards, without one: tests/workload/card.py stands in. tests/test_cuda.py has the same on a real one."""
 
+import copy
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +17,10 @@ from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
 from tests.workload.toy import Toy
 from train import devices
+from train.loader import Loader
+from train.order import Order
+from train.task import CheckedTask
+from train.warm_up import warm_up
 
 CARD = WORKLOAD / "card.py"
 JOB = Job(steps=100, eval_every=50, dropout=0)  # masks differ between kinds of device
@@ -94,6 +101,18 @@ def test_an_overflow_on_one_node_does_not_split_mixed_precisions_and_buffers_sta
     assert sum(losses[-4:]) < 0.9 * sum(losses[:4])
 
 
+@pytest.mark.slow
+def test_a_forward_pass_that_outgrows_fp16_stops_only_that_node(lab):
+    lab.serve()
+    old, new = lab.machine("fp16"), lab.machine("fp32")
+    nodes = [JOB.start(pc, f"trainer.precision={pc.name}", pace=1) for pc in (old, new)]
+    trains(new, workers=2)
+    arm(old, "outgrow")
+    assert "try trainer.precision=fp32 here" in nodes[0].wait("failure")
+    full_speed(new)
+    assert "has finished" in nodes[1].wait()
+
+
 def test_nccl_needs_a_gpu_of_its_own_for_every_worker():
     a, b = Offer(name="a", gpu="1"), Offer(name="b", gpu="2")
     assert why_not_nccl([a, b]) is None
@@ -131,6 +150,21 @@ def test_compiling_changes_no_result(train_here):
     output = train_here(*job.overrides(), "trainer.compile=true", "run=it")
     assert (", compiled" in output) == bool(shutil.which("g++") or shutil.which("clang++"))
     check(Path("outputs/runs/it"), job)
+
+
+def test_a_warm_up_leaves_no_trace():
+    toy, card_like = (
+        Toy(batch_norm=True),
+        SimpleNamespace(device=torch.device("cpu"), compiles=True, autocast=nullcontext),
+    )
+    model, task, ran = toy.build_model(), CheckedTask(toy), []
+    loader = Loader(toy.build_data()[0], Order(101, 8, 4, 0), task, devices.Hardware(torch.device("cpu"), "fp32", 0))
+    before = copy.deepcopy(model.state_dict())
+    model.register_forward_hook(lambda module, *_: ran.append(module.training))
+    warm_up(model, task, [loader, loader], card_like)
+    assert ran == [True, False]
+    assert all(each.grad is None for each in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_fused_optimizer_is_the_machines_choice_and_no_part_of_the_state():

@@ -203,10 +203,17 @@ def test_the_rest_train_on_while_a_newcomer_is_stuck_at_the_door(lan):
     lan.coordinator.freeze()
     trains(a, workers=1, steps=25)  # for longer than a call to etcd may take
     lan.coordinator.thaw()
+    assert_undisturbed(a)
     (b.folder / "release").write_text("yes")
     trains(b, workers=2)
+
+    run.nodes[b].kill()
+    trains(a, workers=1)
+    arm(b, "gloo")
+    run.start(b).expect("(?s)Gloo could not connect.*cannot work together")
+    trains(a, workers=1, steps=5)
+    trains(b, workers=2)
     run.finish(a, b)
-    assert_undisturbed(a)
 
 
 def test_two_histories_become_one(lan):

@@ -61,6 +61,7 @@ def test_cards_are_read_from_new_old_and_broken_drivers(driver):
     assert find_cards() == []
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has one build")
 @pytest.mark.parametrize(
     ("answer", "flags", "build"),
     [(RTX_2080, [], "cu130"), (RTX_2080, ["--torch=cpu"], "cpu"), ("No devices were found", [], None)],

@@ -111,6 +111,7 @@ def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_ju
         (30, even),
         (31, even),
     ]
+    loader.start()
     take, missed = loader._take, []
     monkeypatch.setattr(loader, "_take", lambda place: take(place) or missed.append(place))
     for number, share in script:

@@ -30,6 +30,17 @@ class Loader:
         self._evaluations = count(1)
         self._fetched: Iterator[Any] | None = None
 
+    def start(self) -> None:
+        """Returns once every loader process is at work."""
+        if self._hardware.loader_workers:
+            self._fetched = iter(self._start_processes())
+            for _ in range(self._hardware.loader_workers):
+                next(self._fetched)
+                self._plan.asked_for.popleft()
+
+    def any_batch(self) -> Any:
+        return self._hardware.move(self._pieces[self._plan.mine(1)[0][1]][0])
+
     def micro_batches(self, step: rdzv.Step) -> Iterator[tuple[Any, float, bool]]:
         """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
         number = next(self._evaluations) if step.is_evaluation else step.number
@@ -41,11 +52,9 @@ class Loader:
             yield self._hardware.move(batch), weight, index == mine[-1][0]
 
     def _take(self, place: Place) -> Any:
-        if not self._hardware.loader_workers:
+        if self._fetched is None:
             return None
         self._plan.skip_to(place)
-        if self._fetched is None:
-            self._fetched = iter(self._start_processes())
         while self._plan.asked_for[0] <= place:
             fetched = next(self._fetched)
             if self._plan.asked_for.popleft() == place:
@@ -72,7 +81,7 @@ class _Plan:
 
     def __init__(self, order: Order) -> None:
         self._order = order
-        self._next: Place = 0, 0
+        self._next: Place = 1, 0
         self.share = rdzv.Share()
         self.asked_for: deque[Place] = deque()
 

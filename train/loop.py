@@ -21,6 +21,7 @@ from train.progress import Progress, describe
 from train.seeds import reseed
 from train.targets import build
 from train.task import CheckedTask
+from train.warm_up import warm_up
 
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
 
@@ -36,10 +37,12 @@ class Trainer:
         training, validation = self.task.build_data()
         self.order = Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed)
         self.loader = Loader(training, self.order, self.task, self.hardware)
+        self.loaders = [self.loader]
         if validation is not None:
             # An evaluation is one batch of every validation sample, so none is padded or dropped.
             whole = Order(len(validation), len(validation), trainer.micro_batch, config.seed, shuffle=False)
             self.validation_loader = Loader(validation, whole, self.task, self.hardware)
+            self.loaders.append(self.validation_loader)
 
         torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
         self.model = self.hardware.place(self.task.build_model())
@@ -59,6 +62,7 @@ class Trainer:
     def run(self) -> None:
         state: dict[str, rdzv.Stateful] = {"model": self.model, "optimizer": self.updater.optimizer}
         self.config_is_logged = False
+        warm_up(self.model, self.task, self.loaders, self.hardware)
         with rdzv.Replica(state, self.settings) as replica, Progress(self.steps) as progress:
             size = sum(parameter.numel() for parameter in self.model.parameters())
             rdzv.say(f"Run {replica.run}: {self.steps} steps, {size:,} parameters, on {self.hardware}.")

@@ -97,6 +97,7 @@ class StagedGroup(dist.ProcessGroup):
     reduce_scatter = _staging("reduce_scatter", reads=(1,), writes=(0,))
     reduce_scatter_single = _reduce_scatter_base = _staging("_reduce_scatter_base", reads=(1,), writes=(0,))
     all_to_all_single = alltoall_base = _staging("alltoall_base", reads=(1,), writes=(0,))
+    alltoall = _staging("alltoall", reads=(1,), writes=(0,))
     send = _staging("send", reads=(0,))
     recv = _staging("recv", writes=(0,))
     recv_anysource = _staging("recv_anysource", writes=(0,))
@@ -129,6 +130,9 @@ class _StagedWork(dist.Work):
             return result
 
         return self._work.get_future().then(finish)
+
+    def result(self) -> Any:
+        return self._result
 
     def _source_rank(self) -> int:
         return self._work._source_rank()

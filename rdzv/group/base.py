@@ -2,9 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
+from datetime import timedelta
 from typing import Any
 
 import torch
+
+# Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
+OPERATION_TIMEOUT = timedelta(minutes=30)
 
 _LENGTH_BYTES = 4
 _HEAD_BYTES = 16 << 10

@@ -17,15 +17,13 @@ import torch.distributed as dist
 
 from rdzv.addresses import LOOPBACK
 from rdzv.errors import GenerationBroken, RdzvError
-from rdzv.group.base import Group
+from rdzv.group.base import OPERATION_TIMEOUT, Group
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 from rdzv.installation import NO_GLOO
 from rdzv.torch_private import gloo_group
 
 CONNECT_TIMEOUT = timedelta(seconds=20)
-# Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
-OPERATION_TIMEOUT = timedelta(minutes=30)
 FREE_AFTER_SECONDS = 0.2
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
@@ -36,6 +34,10 @@ _groups: list["GlooGroup"] = []
 def _never_free_busy_groups() -> None:
     for group in _groups:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+class CannotConnect(GenerationBroken):
+    """Gloo's own failure, as opposed to one that `check` found."""
 
 
 def require_gloo() -> None:
@@ -56,7 +58,7 @@ class GlooGroup(Group):
     def __init__(self, store: dist.Store, rank: int, nodes: list[str], address: str, check: Check) -> None:
         super().__init__(rank, nodes)
         self._store = store  # torch keeps only the C++ half of a Python store alive
-        self._check = check
+        self.check = check
         self._queued: deque[_Operation] = deque()  # until their tensors have reached the host
         self._launched: list[_Operation] = []
         self._works: list[Any] = []
@@ -66,7 +68,7 @@ class GlooGroup(Group):
         except GenerationBroken:
             raise
         except RuntimeError as error:
-            raise GenerationBroken(f"Gloo could not connect the workers: {error}") from error
+            raise CannotConnect(f"Gloo could not connect the workers: {error}") from error
         spent = [group for group in _groups if group._is_spent()]
         _groups[:] = [self, *(group for group in _groups if group not in spent)]
         for group in spent:
@@ -120,7 +122,7 @@ class GlooGroup(Group):
             with suppress(RuntimeError):  # a timeout and a failure look alike here
                 work.wait(timedelta(seconds=POLL_SECONDS))
             if not work.is_completed():
-                self._check(time.monotonic() - started)
+                self.check(time.monotonic() - started)
         try:
             work.wait()
         except RuntimeError as error:

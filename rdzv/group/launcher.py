@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from rdzv import addresses
 from rdzv.errors import RdzvError
-from rdzv.group.transports import SYSTEM, Offer
+from rdzv.group.transports import ONE_SYSTEM, SYSTEM, Offer
 from rdzv.torch_private import mend_windows_store
 
 
@@ -51,10 +51,7 @@ def meet(offer: Offer, timeout: timedelta) -> Meeting:
     everyone = [_Arrival.model_validate_json(store.get(f"worker/{each}")) for each in range(size)]
     for other in everyone:
         if other.system != SYSTEM:
-            raise RdzvError(
-                f"{offer.name} runs {SYSTEM} and {other.offer.name} runs {other.system}, and Gloo cannot join the two. "
-                "Use one system on all PCs; WSL2 makes a Windows PC a Linux one."
-            )
+            raise RdzvError(f"{offer.name} runs {SYSTEM} and {other.offer.name} runs {other.system}. {ONE_SYSTEM}.")
     address = addresses.address_among(address, [each.address for each in everyone])
     return Meeting(store, rank, [each.node for each in everyone], [each.offer for each in everyone], address)
 

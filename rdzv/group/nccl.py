@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from rdzv import torch_private
 from rdzv.errors import GenerationBroken
-from rdzv.group.base import Group
-from rdzv.group.gloo import OPERATION_TIMEOUT
+from rdzv.group.base import OPERATION_TIMEOUT, Group
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 
 SPIN_SECONDS = 0.0002
@@ -19,20 +18,27 @@ LINGER_SECONDS = 5  # what this worker sent last may not have arrived yet
 
 
 class NcclGroup(Group):
+    """A kernel that waits for a lost peer spins until its group is aborted, and any call to the card may get stuck
+    behind it. So a thread of the group's own watches the peers, aborts it, and frees it, which can also block.
+    """
+
     def __init__(self, gloo: Group, store: dist.Store, check: Check) -> None:
         super().__init__(gloo.rank, gloo.nodes)
         self._gloo = gloo
         self._store = store
         self._check = check
-        self._works: list[Any] = []
         self._nccl: Any = None
-        self._refusal: RuntimeError | None = None
+        self._works: list[Any] = []
+        self._busy_since: float | None = None
+        self._failure: Exception | None = None
+        self._discarded = threading.Event()
+        self._linger_seconds = 0.0
 
     def connect(self, device: torch.device, check: Check) -> None:
         """Raises what `check` raises, or NCCL's own error."""
-        self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, OPERATION_TIMEOUT)
-        first_sum = interruptibly(lambda: self._nccl.allreduce([torch.ones(1, device=device)]), check)
-        _wait_for(first_sum, check, time.monotonic())
+        nccl = self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, OPERATION_TIMEOUT)
+        threading.Thread(target=self._guard, name="rdzv-nccl", daemon=True).start()
+        interruptibly(lambda: self._wait_for(nccl.allreduce([torch.ones(1, device=device)])), check)
 
     @property
     def plain(self) -> Group:
@@ -42,7 +48,7 @@ class NcclGroup(Group):
         if tensor.is_cpu:
             self._gloo.start_sum(tensor)
         else:
-            self._start(self._nccl.allreduce, tensor, dist.AllreduceOptions())
+            self._start("allreduce", tensor, dist.AllreduceOptions())
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
         if tensor.is_cpu:
@@ -50,50 +56,61 @@ class NcclGroup(Group):
         else:
             options = dist.BroadcastOptions()
             options.rootRank = source
-            self._start(self._nccl.broadcast, tensor, options)
+            self._start("broadcast", tensor, options)
+
+    def flush(self) -> None:
+        self._gloo.flush()
 
     def wait(self) -> None:
         self._gloo.wait()
-        started = time.monotonic()
         try:
-            if self._refusal:
-                raise self._refusal
             for work in self._works:
-                _wait_for(work, self._check, started)
+                self._wait_for(work)
+            self._raise_if_failed()
         except GenerationBroken:
             raise
         except RuntimeError as error:
             raise GenerationBroken("NCCL's connection to a peer broke") from error
-        self._works.clear()
+        self._works, self._busy_since = [], None
 
     def close(self) -> None:
         self._gloo.close()
-        self.discard(after_seconds=0 if self._works else LINGER_SECONDS)
+        self._linger_seconds = 0 if self._works else LINGER_SECONDS
+        self.discard()
 
-    def discard(self, after_seconds: float = 0) -> None:
-        """Abort NCCL alone. A kernel that waits for a lost peer spins on the card until then."""
+    def discard(self) -> None:
+        """Let go of NCCL, but not of Gloo."""
+        self._discarded.set()
 
-        def abort() -> None:
-            with suppress(RuntimeError):
-                self._nccl.abort()
-
-        if self._nccl:
-            timer = threading.Timer(after_seconds, abort)
-            timer.daemon = True
-            timer.start()
-
-    def _start(self, operation: Any, tensor: torch.Tensor, options: Any) -> None:
+    def _start(self, operation: str, tensor: torch.Tensor, options: Any) -> None:
+        """A failure is left for `wait` to raise, as we may be inside the user's backward pass."""
+        self._busy_since = self._busy_since or time.monotonic()
+        nccl = self._nccl
         try:
-            self._works.append(operation([tensor], options))
+            self._raise_if_failed()
+            self._works.append(getattr(nccl, operation)([tensor], options))
         except RuntimeError as error:
-            self._refusal = error  # not raised here, as we may be inside the user's backward pass
+            self._failure = error
 
+    def _wait_for(self, work: Any) -> None:
+        while not (self._failure or work.is_completed()):
+            time.sleep(SPIN_SECONDS)
+        self._raise_if_failed()
+        work.wait()  # only now, or the card's own stream would wait for a lost peer too
 
-def _wait_for(work: Any, check: Check, started: float) -> None:
-    checked = time.monotonic()
-    while not work.is_completed():
-        time.sleep(SPIN_SECONDS)
-        if time.monotonic() - checked > POLL_SECONDS:
-            checked = time.monotonic()
-            check(checked - started)
-    work.wait()  # only now, or the card's own stream would be stuck behind a lost peer too
+    def _raise_if_failed(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _guard(self) -> None:
+        try:
+            while not self._discarded.wait(POLL_SECONDS):
+                if since := self._busy_since:
+                    self._check(time.monotonic() - since)
+            self._failure = GenerationBroken("its NCCL group was closed")
+            time.sleep(self._linger_seconds)
+        except GenerationBroken as error:
+            self._failure = error
+        with suppress(RuntimeError):
+            self._nccl.abort()
+        self._nccl = None

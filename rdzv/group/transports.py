@@ -18,8 +18,9 @@ from rdzv.group.nccl import NcclGroup
 from rdzv.group.waiting import Check
 
 NCCL_CONNECT_SECONDS = 60
-# Gloo's transport on Linux cannot talk to the one on Windows and macOS; both sides would just time out.
-SYSTEM = "Linux or WSL2" if sys.platform == "linux" else "Windows or macOS"
+# Gloo has one transport for Linux and another for the rest, whose addresses differ between Windows and macOS.
+SYSTEM = {"linux": "Linux or WSL2", "win32": "Windows", "darwin": "macOS"}.get(sys.platform, sys.platform)
+ONE_SYSTEM = "Gloo needs one system on all nodes; WSL2 makes a Windows PC a Linux one"
 
 
 class Offer(BaseModel, frozen=True):
@@ -45,6 +46,7 @@ class Transports:
         require_gloo()
         self._device = device
         self._told = ""
+        self._troubles: dict[frozenset[str], str] = {}  # by the set of cards, so that no regroup waits for it again
         gpu = _gpu_id(device)
         self.offer = Offer(name=name, gpu=gpu or "", no_nccl=_obstacle(device, gpu))
 
@@ -65,7 +67,14 @@ class Transports:
     def _try_nccl(
         self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check
     ) -> tuple[Group, str | None]:
-        store = dist.PrefixStore("nccl", store)
+        cards, store = frozenset(offer.gpu for offer in offers), dist.PrefixStore("nccl", store)
+
+        def anyones(trouble: str) -> str | None:
+            troubles = zip(offers, gloo.gather(trouble), strict=True)
+            return next((f"{offer.name} {each}" for offer, each in troubles if each), None)
+
+        if reason := anyones(self._troubles.get(cards, "")):  # which also starts everyone's clock together
+            return gloo, reason
 
         def check_connecting(seconds: float) -> None:
             check(seconds)
@@ -85,10 +94,9 @@ class Transports:
                 pass
             except (RuntimeError, TimeoutError) as error:
                 trouble = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
-                self.offer = self.offer.model_copy(update={"no_nccl": trouble})  # so no later regroup waits for it
                 store.set("failed", "yes")
-            troubles = zip(offers, gloo.gather(trouble), strict=True)
-            if reason := next((f"{offer.name} {each}" for offer, each in troubles if each), None):
+            if reason := anyones(trouble):
+                self._troubles[cards] = trouble  # only now is it known that the cause was no lost peer
                 return gloo, reason
             unless_chosen.pop_all()
         return nccl, None

@@ -48,7 +48,8 @@ class Seating:
 
 def by_seniority(view: View) -> list[Member]:
     """Those of the last generation first, as they hold the run's state; then the rest as they arrived."""
-    sitting = view.generation.members if view.generation else ()
+    last = view.generation
+    sitting = sorted(last.members, key=last.newcomers.__contains__) if last else []
     return [view.members[id_] for id_ in dict.fromkeys([*sitting, *view.members]) if id_ in view.members]
 
 
@@ -138,7 +139,7 @@ def is_replaced(view: View, generation: Generation) -> bool:
 def is_growing(view: View, generation: Generation) -> bool:
     """Whether a successor is forming that has room for all of this generation, which may work on meanwhile."""
     shown = view.generation
-    if not (shown and shown.is_growth and shown.state == "open"):
+    if not (shown and shown.newcomers and shown.state == "open"):
         return False
     return shown.parent == generation.id and set(generation.members) <= set(shown.members)
 

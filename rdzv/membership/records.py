@@ -35,7 +35,7 @@ class Generation(BaseModel, frozen=True):
     parent: str | None
     members: tuple[str, ...]
     state: Literal["open", "broken", "finished"] = "open"
-    is_growth: bool = False  # formed to let newcomers in, while its parent's members work on
+    newcomers: tuple[str, ...] = ()  # if it was formed to let these in, while its parent's members work on
     outcome: str = ""  # for workers, which run finished; for nodes, the script that opened a Replica
 
 

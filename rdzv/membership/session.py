@@ -106,7 +106,9 @@ class Session:
                 return self.generation
             if not (view.generation == present and decisions.has_newcomer(view, present)):
                 break
-            grown = Generation(id=new_id(), parent=present.id, members=decisions.seat(view).ranked, is_growth=True)
+            members = decisions.seat(view).ranked
+            newcomers = tuple(id_ for id_ in members if id_ not in present.members)
+            grown = Generation(id=new_id(), parent=present.id, members=members, newcomers=newcomers)
             with suppress(Unreachable):
                 self.board.replace(self.role, view, grown)
             self.board.wait_for_change(POLL_SECONDS)

@@ -41,8 +41,8 @@ class Cluster:
         """Whether others are at work, so that this worker cannot judge from a checkpoint that the run is over."""
         return False
 
-    def has_successor(self) -> bool:
-        """Whether a group with newcomers in it has formed behind the training. Asked at every step; never waits."""
+    def tend_successor(self) -> bool:
+        """Have a group with any newcomers form behind the training. True once it has. Never waits."""
         return False
 
     def take_successor(self) -> Group:

@@ -2,9 +2,6 @@
 
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import partial
 
 from rdzv import addresses
@@ -12,9 +9,8 @@ from rdzv.console import Waiting, count, say, worker_name
 from rdzv.errors import GenerationBroken
 from rdzv.etcd import Etcd
 from rdzv.group.base import Alone, Group
-from rdzv.group.gloo import GlooGroup
-from rdzv.group.transports import SYSTEM, Offer, Transports
-from rdzv.group.waiting import in_background
+from rdzv.group.gloo import CannotConnect, GlooGroup
+from rdzv.group.transports import ONE_SYSTEM, SYSTEM, Offer, Transports
 from rdzv.hub.client import Hub, patiently
 from rdzv.launch import DEFAULT_ID, Launch
 from rdzv.membership import decisions
@@ -22,6 +18,7 @@ from rdzv.membership.records import Generation, Member
 from rdzv.membership.session import Session, connect, new_id
 from rdzv.membership.space import Space
 from rdzv.replica.cluster import Cluster, Worker
+from rdzv.replica.growth import Connected, Growth
 from rdzv.replica.peers import Peers
 from rdzv.replica.probes import Prober, Responder
 from rdzv.store import SpaceStore
@@ -46,8 +43,7 @@ class ElasticCluster(Cluster):
         self._outdated_end = earlier.id if self.hub and earlier and earlier.state == "finished" else None
         self._present: Generation | None = None  # the one that trains; the session may be in its successor already
         self._abandoned: str | None = None
-        self._growth: Future[_Connected | None] | None = None
-        self._growth_is_called_off = threading.Event()
+        self._growth: Growth | None = None
 
     def enter(self, worker: Worker) -> None:
         self._worker = worker
@@ -55,7 +51,7 @@ class ElasticCluster(Cluster):
         address = addresses.own_address(self._board.etcd.endpoint.host)
         self._responder = Responder(id_, address, lambda: (worker.watchdog.activity(), self._abandoned))
         self._transports = Transports(worker_name(), worker.device)
-        adjustable = worker.identity.adjustable | {"system": SYSTEM}
+        adjustable = worker.identity.adjustable | {f"the system ({ONE_SYSTEM})": SYSTEM}
         node = self._board.view("nodes").members.get(launch.node)
         member = Member(
             id=id_,
@@ -73,7 +69,9 @@ class ElasticCluster(Cluster):
 
     def next_group(self) -> Group | None:
         started = time.monotonic()
-        self._call_off_growth()
+        if growth := self._growth:
+            self._growth = None
+            growth.cancel()
 
         def on_wait(_: decisions.Wait) -> None:
             if time.monotonic() - started > LONG_WAIT_SECONDS:
@@ -90,22 +88,18 @@ class ElasticCluster(Cluster):
                     say(f"Regrouping again: {error}.")
         return None
 
-    def has_successor(self) -> bool:
+    def tend_successor(self) -> bool:
         present, view = self._present, self._session.view
         assert present is not None
-        if self._growth and not self._growth.done():
-            return False
-        if self._growth and self._growth.result():
-            return True
-        is_wanted = decisions.is_growing(view, present) or decisions.has_newcomer(view, present)
-        self._growth = in_background(partial(self._grow, present), "rdzv-grow") if is_wanted else None
-        return False
+        if self._growth is None or self._growth.came_to_nothing:
+            is_wanted = decisions.is_growing(view, present) or decisions.has_newcomer(view, present)
+            self._growth = Growth(self._session, present, self._connect) if is_wanted else None
+        return bool(self._growth and self._growth.connected)
 
     def take_successor(self) -> Group:
-        assert self._growth is not None
-        connected, self._growth = self._growth.result(), None
-        assert connected is not None
-        return self._move_into(connected)
+        growth, self._growth = self._growth, None
+        assert growth and growth.connected
+        return self._move_into(growth.connected)
 
     def abandon(self) -> None:
         self._abandoned = self._present.id if self._present else None
@@ -127,7 +121,8 @@ class ElasticCluster(Cluster):
             self._session.finish(self._worker.outcome)
 
     def close(self) -> None:
-        self._growth_is_called_off.set()
+        if self._growth:
+            self._growth.called_off.set()
         self._peers.close()
         self._session.close()
         self._responder.close()
@@ -143,64 +138,45 @@ class ElasticCluster(Cluster):
         everyone = 0 < expected <= len(view.members) and (not may_return or steady > self._launch.lease_seconds)
         return everyone or steady > LAST_CALL_SECONDS
 
-    def _connect(self, generation: Generation, is_called_off: Callable[[], bool] = bool) -> "_Connected":
+    def _connect(self, generation: Generation, called_off: threading.Event | None = None) -> Connected:
         me, view = self._session.member, self._session.view
         if decisions.lapsed(view, generation):
             raise GenerationBroken("a member left")
         members = [view.members[id_] for id_ in generation.members]
         if len(members) == 1:
-            return _Connected(generation, members, Alone)
+            return Connected(generation, members, Alone(), Alone)
         check = partial(self._check, generation, members, Waiting(quiet_seconds=30))
-        forming = True
 
-        def check_gloo(seconds: float) -> None:
-            if forming:
-                self._session.check_forming(generation)
-                if is_called_off():
-                    raise GenerationBroken("it was called off")
+        def check_forming(seconds: float) -> None:
+            self._session.check_forming(generation)
+            if called_off and called_off.is_set():
+                raise GenerationBroken("it was called off")
             check(seconds)
 
         # Gloo's own connecting has a timeout, so first wait until everyone is ready for it.
         started = time.monotonic()
-        space = Space(self._session, generation, lambda: check_gloo(time.monotonic() - started))
+        space = Space(self._session, generation, lambda: check_forming(time.monotonic() - started))
         offers = [Offer.model_validate_json(each) for each in space.exchange(self._transports.offer.model_dump_json())]
         address = addresses.address_among(me.address, [member.address for member in members])
         store, nodes = SpaceStore(space), [member.node for member in members]
-        gloo = GlooGroup(store, generation.members.index(me.id), nodes, address, check_gloo)
-        forming = False
-        return _Connected(generation, members, partial(self._transports.fastest, gloo, offers, store, check), gloo)
+        try:
+            gloo = GlooGroup(store, generation.members.index(me.id), nodes, address, check_forming)
+        except CannotConnect:
+            self._peers.blame_across_the_door(generation)
+            raise
+        gloo.check = check
+        return Connected(generation, members, gloo, partial(self._transports.fastest, gloo, offers, store, check))
 
-    def _move_into(self, connected: "_Connected") -> Group:
+    def _move_into(self, connected: Connected) -> Group:
         self._present = connected.generation
         try:
-            group = connected.finish()
+            group = connected.fastest()
         except GenerationBroken:
-            connected.close()
+            connected.gloo.close()
             raise
         names = ", ".join(member.name for member in connected.members)
         say(f"Training with {count(group.size, 'worker')} on {count(group.node_count, 'node')}: {names}")
         return group
-
-    def _grow(self, present: Generation) -> "_Connected | None":
-        """Runs behind the training. A failure goes to etcd, where every worker reads that it must regroup."""
-        give_up = self._growth_is_called_off.is_set
-        if not (generation := self._session.grow(present, give_up)):
-            return None
-        try:
-            return self._connect(generation, give_up)
-        except GenerationBroken as error:
-            if not (give_up() or decisions.is_replaced(self._session.view, generation)):
-                say(f"Could not let a newcomer in: {error}.")
-            self._session.call_off_growth(present, give_up)
-            return None
-
-    def _call_off_growth(self) -> None:
-        growth, self._growth = self._growth, None
-        if growth:
-            self._growth_is_called_off.set()
-            if connected := growth.result():
-                connected.close()
-            self._growth_is_called_off.clear()
 
     def _check(self, generation: Generation, members: list[Member], waiting: Waiting, seconds: float) -> None:
         """Called while this worker waits for its peers. Raises if the wait cannot end well."""
@@ -211,17 +187,3 @@ class ElasticCluster(Cluster):
         if seconds > 1:
             waiting.because("Waiting for the other workers, which are alive but slow.")
         self._peers.check(generation, members, seconds)
-
-
-@dataclass(frozen=True)
-class _Connected:
-    """A generation whose workers have met over Gloo."""
-
-    generation: Generation
-    members: list[Member]
-    finish: Callable[[], Group]  # not behind the training: two NCCL groups at work on one card can deadlock
-    gloo: Group | None = None
-
-    def close(self) -> None:
-        if self.gloo:
-            self.gloo.close()

@@ -4,8 +4,8 @@ import os
 import re
 
 from rdzv.console import Waiting, worker_name
-from rdzv.group.base import Alone, Group
-from rdzv.group.gloo import OPERATION_TIMEOUT, GlooGroup
+from rdzv.group.base import OPERATION_TIMEOUT, Alone, Group
+from rdzv.group.gloo import GlooGroup
 from rdzv.group.launcher import meet
 from rdzv.group.transports import Transports
 from rdzv.launch import DEFAULT_ID

@@ -13,6 +13,7 @@ from rdzv.replica.probes import Finding, Prober
 
 PROBE_AFTER_SECONDS = 0.1
 FORGIVE_EVERY_SECONDS = 0.25
+GRUDGE_SECONDS = 10
 
 _FAULTS = {"gone": "is gone", "hung": "hangs in its own code", "unreachable": "cannot be reached"}
 
@@ -21,6 +22,7 @@ class Peers:
     def __init__(self, session: Session, prober: Prober) -> None:
         self._session = session
         self._prober = prober
+        self._unforgiven_until = 0.0
         self._closed = threading.Event()
         threading.Thread(target=self._keep_forgiving, name="rdzv-forgive", daemon=True).start()
 
@@ -42,6 +44,14 @@ class Peers:
             if finding.abandoned == generation.id:
                 raise GenerationBroken(f"{peer.name} lost a peer")
 
+    def blame_across_the_door(self, growth: Generation) -> None:
+        """Gloo failed though probes may pass. The newcomers then wait a while, so that the rest can train."""
+        is_new = self._session.member.id in growth.newcomers
+        others = [id_ for id_ in growth.members if (id_ in growth.newcomers) != is_new]
+        if others:
+            self._unforgiven_until = time.monotonic() + GRUDGE_SECONDS
+            self._session.blame({**dict.fromkeys(others, "unreachable"), **self._session.member.blames})
+
     def close(self) -> None:
         self._closed.set()
 
@@ -56,7 +66,8 @@ class Peers:
             members = self._session.view.members
             for id_ in self._session.member.blames:
                 finding = self._probe(members[id_], time.monotonic() - 5) if id_ in members else None
-                if id_ not in members or (finding and finding.state == "well"):
+                is_well = finding and finding.state == "well" and time.monotonic() > self._unforgiven_until
+                if id_ not in members or is_well:
                     self._session.blame(
                         {key: fault for key, fault in self._session.member.blames.items() if key != id_}
                     )

@@ -128,7 +128,7 @@ class Reduction:
             return outcome
 
         if not math.isfinite(loss := metrics.get("loss", 0)):
-            raise diverged(f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {self.number}.")
+            raise self._blame_for(loss, reports)
         if outcome.anyone(News.DIVERGED):
             raise diverged(f"The gradient turned NaN or infinite at step {self.number}.")
         if outcome.anyone(News.AGAIN):
@@ -141,6 +141,18 @@ class Reduction:
         self._mode.committed(own.weight, self.number)
         self._scale.succeeded()
         return outcome
+
+    def _blame_for(self, loss: float, reports: list[_Report]) -> Exception:
+        """No loss scale helps a forward pass that outgrows fp16. That stops the worker, but need not stop the run."""
+        what = f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {self.number}"
+        ranks = [rank for rank, each in enumerate(reports) if not math.isfinite(each.sums.get("loss", [0])[0])]
+        if not all(reports[rank].news & News.AGAIN for rank in ranks):
+            return diverged(f"{what}.")
+        if self._group.rank in ranks:
+            return diverged(
+                f"{what}. This worker computes in fp16, which ends at 65504: try trainer.precision=fp32 here."
+            )
+        return GenerationBroken("a worker's loss overflowed in fp16")
 
 
 def _means(all_sums: Sequence[dict[str, tuple[float, float]]]) -> dict[str, float]:

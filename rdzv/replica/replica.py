@@ -238,7 +238,7 @@ class Replica:
         news = News.LEAVING if self._leave else News.NONE
         if self._cluster.was_dropped():
             news |= News.REGROUP
-        elif self._cluster.has_successor():
+        elif self._cluster.tend_successor():
             news |= News.HAS_SUCCESSOR
         if self._storage.save_is_due and self._group and self._group.rank == 0:
             news |= News.SAVE

@@ -45,6 +45,10 @@ def hang_at(place):
         Path("release").unlink()
 
 
+def refuse():
+    raise RuntimeError("connection refused")
+
+
 def in_user_code(model):
     if model.training:  # a first evaluation gets minutes
         hang_at("hang")
@@ -55,6 +59,8 @@ def in_user_code(model):
         model.head.weight.data.mul_(1.5)
     if springs("overflow"):
         hook = model.head.bias.register_hook(lambda gradient: hook.remove() or gradient * float("inf"))
+    if springs("outgrow"):
+        hook = model.head.register_forward_hook(lambda *given: hook.remove() or given[2] * float("inf"))
     if read("trap") == "raise":
         raise KeyError("a bug in the task")
     if not model.training:
@@ -87,6 +93,7 @@ def _spare_the_compiler():
 def install():
     _spare_the_compiler()
     from rdzv.checkpoint.snapshot import Snapshot
+    from rdzv.group import gloo
     from rdzv.group.gloo import GlooGroup
     from rdzv.membership.space import Space
     from rdzv.replica.reduction import Reduction
@@ -104,12 +111,13 @@ def install():
 
     def after_commit(reduction, *_):
         die_at(f"after {place(reduction)}")
-        if not reduction.is_evaluation:
+        if not reduction.is_evaluation and "pytest" not in sys.modules:
             with open("steps.log", "a") as log:
                 log.write(f"{reduction.number} {reduction._group.size} {os.getpid()} {time.time()}\n")
 
     _wrap(Reduction, "send", before_sending)
     _wrap(Reduction, "run", before_commit, after_commit)
+    _wrap(gloo, "gloo_group", lambda *_: springs("gloo") and refuse())
     _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
     _wrap(Space, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
     _wrap(GlooGroup, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))

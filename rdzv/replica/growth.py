@@ -1,0 +1,62 @@
+"""Letting newcomers in: their group forms on a thread, while the present one trains on."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rdzv.console import say
+from rdzv.errors import GenerationBroken
+from rdzv.group.base import Group
+from rdzv.group.waiting import in_background
+from rdzv.membership import decisions
+from rdzv.membership.records import Generation, Member
+from rdzv.membership.session import Session
+
+
+@dataclass(frozen=True)
+class Connected:
+    """A generation whose workers have met over Gloo."""
+
+    generation: Generation
+    members: list[Member]
+    gloo: Group
+    fastest: Callable[[], Group]  # not for a thread: two NCCL groups at work on one card can deadlock
+
+
+Connect = Callable[[Generation, threading.Event], Connected]
+
+
+class Growth:
+    """One attempt. A failure goes to etcd, where every worker reads that it must regroup."""
+
+    def __init__(self, session: Session, present: Generation, connect: Connect) -> None:
+        self._session = session
+        self._present = present
+        self._connect = connect
+        self.called_off = threading.Event()
+        self._attempt = in_background(self._run, "rdzv-grow")
+
+    @property
+    def connected(self) -> Connected | None:
+        return self._attempt.result() if self._attempt.done() else None
+
+    @property
+    def came_to_nothing(self) -> bool:
+        return self._attempt.done() and self.connected is None
+
+    def cancel(self) -> None:
+        """Returns once the thread has let go of the session."""
+        self.called_off.set()
+        if connected := self._attempt.result():
+            connected.gloo.close()
+
+    def _run(self) -> Connected | None:
+        if not (generation := self._session.grow(self._present, self.called_off.is_set)):
+            return None
+        try:
+            return self._connect(generation, self.called_off)
+        except (GenerationBroken, OSError) as error:
+            if not (self.called_off.is_set() or decisions.is_replaced(self._session.view, generation)):
+                say(f"Could not let a newcomer in: {error}.")
+            self._session.call_off_growth(self._present, self.called_off.is_set)
+            return None
