@@ -6,13 +6,14 @@ from collections.abc import Callable
 from bench import checkpoints, etcd_load, one_worker, pauses, quality, speed
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["pauses", "checkpoints", "etcd", "one-worker", "speed", "quality"])
+parser.add_argument("--only", choices=["pauses", "joins", "checkpoints", "etcd", "one-worker", "speed", "quality"])
 parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
 parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
 arguments = parser.parse_args()
 
 benchmarks: dict[str, Callable[[], None]] = {
     "pauses": lambda: pauses.run(arguments.repeats),
+    "joins": lambda: pauses.run(arguments.repeats, only_joins=True),
     "checkpoints": checkpoints.run,
     "etcd": etcd_load.run,
     "one-worker": lambda: one_worker.run(arguments.repeats),

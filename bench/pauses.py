@@ -16,6 +16,8 @@ from tests.harness.lab import BIN, Lab
 from tests.workload.job import commits, trains
 
 STOCK_TUNING = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
+TORCHFT_RATIO = "rdzv, 1 s lease", "tuned torchft"
+MORE_JOINS = 3
 LIGHTHOUSE = """
 import time
 from torchft.coordination import LighthouseServer
@@ -59,9 +61,11 @@ def _systems() -> Iterator[System]:
         yield System("tuned torchft", lambda lab: lab.mac.python("-c", LIGHTHOUSE).expect("ready"), _start_torchft)
 
 
-def _measure(system: System, lab: Any) -> Iterator[tuple[str, float]]:
+def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, float]]:
     # An address as a host name resolves without DNS, which the peers need.
     witness, second, victim = (lab.machine(f"10.77.0.{number}") for number in (2, 3, 4))
+
+    victim.prefix = ["nice", "-n", "19"]  # a real node would not take the survivors' cores to start up
 
     def pause(fault: Callable[[], object], workers: int, steps: int = 20) -> float:
         began = time.time()
@@ -81,6 +85,13 @@ def _measure(system: System, lab: Any) -> Iterator[tuple[str, float]]:
     nodes = [system.start(witness), system.start(second)]
     trains(witness, 2, steps=20)
     yield "join", pause(join, 3)
+    if only_joins:
+        for _ in range(MORE_JOINS):
+            nodes[-1].kill()
+            trains(witness, 2, steps=100)
+            yield "join", pause(join, 3)
+        return
+    yield "none", pause(bool, 3, steps=300)
     yield "worker killed", pause(kill_worker, 3)
     yield "node killed", pause(nodes[-1].kill, 2)
     join()
@@ -92,24 +103,25 @@ def _measure(system: System, lab: Any) -> Iterator[tuple[str, float]]:
     yield "cable pulled", pause(victim.port.pull_cable, 2)
 
 
-def run(repeats: int) -> None:
+def run(repeats: int, only_joins: bool = False) -> None:
+    """A join's pause is near the machine's own noise, so telling it from torchft's takes more of them."""
     pauses: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    systems = list(_systems())
+    systems = [each for each in _systems() if not only_joins or each.name in TORCHFT_RATIO]
     for system in systems * repeats:
         with tempfile.TemporaryDirectory() as folder:
             lab = Lab(Path(folder), on_lan=True)
             try:
-                for fault, seconds in _measure(system, lab):
-                    print(f"{system.name}, {fault}: {seconds:.2f} s", file=sys.stderr)
+                for fault, seconds in _measure(system, lab, only_joins):
+                    print(f"{system.name}, {fault}: {seconds:.3f} s", file=sys.stderr)
                     pauses[fault][system.name].append(seconds)
             finally:
                 lab.close()
 
-    ratios = [("rdzv", "tuned torchrun"), ("rdzv, 1 s lease", "tuned torchft")]
+    ratios = [TORCHFT_RATIO] if only_joins else [("rdzv", "tuned torchrun"), TORCHFT_RATIO]
     print("| Pause, s |", " | ".join([each.name for each in systems] + [f"{a} ÷ {b}" for a, b in ratios]), "|")
     print("|---" * (len(systems) + len(ratios) + 1) + "|")
     for fault, measured in pauses.items():
         medians = {name: statistics.median(values) for name, values in measured.items()}
-        cells = [f"{medians[each.name]:.2f}" if each.name in medians else "" for each in systems]
+        cells = [f"{medians[each.name]:.3f}" if each.name in medians else "" for each in systems]
         cells += [f"{medians[a] / medians[b]:.2f}" if b in medians else "" for a, b in ratios]
         print(f"| {fault} |", " | ".join(cells), "|")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from rdzv.torch_private import gloo_group
 
 CONNECT_TIMEOUT = timedelta(seconds=20)
 FREE_AFTER_SECONDS = 0.2
+SMALL_SUM_BYTES = 64 << 10
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
 _groups: list["GlooGroup"] = []
@@ -52,6 +53,7 @@ class _Operation:
     launch: Callable[[torch.Tensor], Any]
     staged: Staged
     changes_tensor: bool
+    terms: torch.Tensor | None = None  # every worker's tensor, if the adding is left to us
 
 
 class GlooGroup(Group):
@@ -76,6 +78,9 @@ class GlooGroup(Group):
             threading.Timer(FREE_AFTER_SECONDS, delattr, [group, "_gloo"]).start()
 
     def start_sum(self, tensor: torch.Tensor) -> None:
+        if 0 < tensor.nbytes * self.size <= SMALL_SUM_BYTES:
+            self._start_small_sum(tensor)
+            return
         options = dist.AllreduceOptions()
         options.timeout = OPERATION_TIMEOUT
         self._start(_Operation(lambda host: self._gloo.allreduce([host], options), Staged(tensor), True))
@@ -95,6 +100,8 @@ class GlooGroup(Group):
         started = time.monotonic()
         for operation, work in zip(self._launched, self._works, strict=True):
             self._wait_for(work, started)
+            if operation.terms is not None:
+                operation.staged.host().view(-1).copy_(reduce(torch.add, operation.terms))
             if operation.changes_tensor:
                 operation.staged.start_copying_back()
         for operation in self._launched:
@@ -106,6 +113,17 @@ class GlooGroup(Group):
         self._closed = True
         self._queued.clear()
         self._launched.clear()  # frees the device's memory; Gloo holds on to the host's
+
+    def _start_small_sum(self, tensor: torch.Tensor) -> None:
+        """Gloo's ring takes two trips for each peer. Sending it all to everyone takes one, and all add in one order."""
+        options = dist.AllToAllOptions()
+        options.timeout = OPERATION_TIMEOUT
+        terms = torch.empty(self.size, tensor.numel(), dtype=tensor.dtype, device="cpu")
+
+        def launch(host: torch.Tensor) -> Any:
+            return self._gloo.alltoall_base(terms, host.view(1, -1).repeat(self.size, 1), [], [], options)
+
+        self._start(_Operation(launch, Staged(tensor), True, terms))
 
     def _start(self, operation: _Operation) -> None:
         self._queued.append(operation)
