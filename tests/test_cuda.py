@@ -79,9 +79,9 @@ def test_text_learns(train_here, setting):
 def test_no_micro_batch_waits_for_the_card(train_here, monkeypatch):
     backward, commit = rdzv.Step.backward, rdzv.Step.commit
 
-    def forbid(*arguments):
+    def forbid(*arguments, last):
         torch.cuda.set_sync_debug_mode("error")
-        backward(*arguments)
+        backward(*arguments, last=last)
 
     def allow(step):
         torch.cuda.set_sync_debug_mode("default")

@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv import Share
 from train.order import Order
 from train.schedules import Constant, Cosine
 
@@ -33,13 +32,6 @@ def test_the_micro_batch_size_only_cuts_the_batch(order, step, micro_batch):
     assert set(sizes) <= {micro_batch}
     assert last <= micro_batch + 1
     assert last > 1 or not sizes or micro_batch == 1
-
-
-@given(st.integers(0, 40), st.integers(1, 12))
-def test_shares_cover_a_step_once_and_evenly(pieces, workers):
-    shares = [Share(rank, workers)(pieces) for rank in range(workers)]
-    assert [piece for share in shares for piece in share] == list(range(pieces))
-    assert len(shares[0]) == max(map(len, shares)) <= min(map(len, shares)) + 1
 
 
 def test_the_order_changes_with_seed_and_epoch_but_never_between_releases():

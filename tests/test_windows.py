@@ -65,10 +65,14 @@ def test_plain_scripts(lab, windows):
 
 def test_two_workers_on_a_node_restart_when_one_crashes(lab, windows):
     lab.serve()
-    job, pc = JOB, windows("pc")
-    arm(pc, "after step 12")
-    output = clean(job.start(pc, flags=["--nproc_per_node=2", "--max-restarts=1"]).wait(seconds=240))
-    assert re.search(r"(?s)TRAP after step 12.*Restarting this node's workers.*Training with 2 workers", output)
+    job, pc = JOB.but(steps=100), windows("pc")
+    node = job.start(pc, pace=1, flags=["--nproc_per_node=2", "--max-restarts=1"])
+    trains(pc, workers=2)
+    arm(pc, "reduction")
+    node.expect("Restarting this node's workers")
+    trains(pc, workers=2)
+    full_speed(pc)
+    clean(node.wait())
     check(lab.mac.run_folder(), job)
 
 

@@ -29,8 +29,8 @@ class TrainerConfig(Section):
     eval_every: Count | None
     device: str
     precision: Precision
-    tf32: bool
-    compile: bool
+    tf32: bool = True
+    compile: bool = False
     loader_workers: Annotated[int, Field(ge=0)] | None
 
 

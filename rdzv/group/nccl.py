@@ -1,5 +1,6 @@
 """NCCL for what is on the cards, beside the Gloo group that carries the rest."""
 
+import atexit
 import threading
 import time
 from contextlib import suppress
@@ -33,11 +34,14 @@ class NcclGroup(Group):
         self._failure: Exception | None = None
         self._discarded = threading.Event()
         self._linger_seconds = 0.0
+        self._is_exiting = threading.Event()
+        self._guardian = threading.Thread(target=self._guard, name="rdzv-nccl", daemon=True)
 
     def connect(self, device: torch.device, check: Check) -> None:
         """Raises what `check` raises, or NCCL's own error."""
         nccl = self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, OPERATION_TIMEOUT)
-        threading.Thread(target=self._guard, name="rdzv-nccl", daemon=True).start()
+        self._guardian.start()
+        atexit.register(self._end_now)  # NCCL's threads must not outlive the CUDA runtime
         interruptibly(lambda: self._wait_for(nccl.allreduce([torch.ones(1, device=device)])), check)
 
     @property
@@ -108,9 +112,15 @@ class NcclGroup(Group):
                 if since := self._busy_since:
                     self._check(time.monotonic() - since)
             self._failure = GenerationBroken("its NCCL group was closed")
-            time.sleep(self._linger_seconds)
+            self._is_exiting.wait(self._linger_seconds)
         except GenerationBroken as error:
             self._failure = error
         with suppress(RuntimeError):
             self._nccl.abort()
         self._nccl = None
+        atexit.unregister(self._end_now)
+
+    def _end_now(self) -> None:
+        self._is_exiting.set()
+        self.discard()
+        self._guardian.join(LINGER_SECONDS)

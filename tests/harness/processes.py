@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 200  # Wine, beside other tests on two cores, takes over a minute to start a node
 MARK = "RDZV_TEST_LOG"
 
 

@@ -80,10 +80,11 @@ def _watch_micro_batches():
         reads = before
         return result
 
-    def watched(step, *arguments):
-        backward(step, *arguments)
+    def watched(step, *arguments, last):
+        """In the last backward pass the gradients leave, so that one may read."""
         if seen.setdefault(step, reads) != reads:
             print("READ between micro-batches", flush=True)
+        backward(step, *arguments, last=last)
 
     rdzv.Step.backward, CheckedTask.loss = watched, unwatched
 
