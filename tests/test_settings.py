@@ -45,7 +45,7 @@ def test_every_config_composes(choice):
         (["trainer.precision=fp8"], "'bf16', 'fp16'"),
         (["+trainer.extra=1"], "trainer.extra"),
         (["seed=${nowhere}"], "nowhere"),
-        (["trainer.device=gpu"], "trainer.device=gpu does not work here"),
+        (["trainer.device=gpu"], "trainer.device=gpu: There is no device called 'gpu'"),
         (["task.dropout=2"], "task.dropout=2: it must be between 0 and 1"),
         (["+task.depth=2"], "unexpected keyword argument 'depth'"),
         (["task._target_=nowhere.Task"], "in the working folder or on PYTHONPATH"),
