@@ -65,7 +65,8 @@ def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, 
     # An address as a host name resolves without DNS, which the peers need.
     witness, second, victim = (lab.machine(f"10.77.0.{number}") for number in (2, 3, 4))
 
-    victim.prefix = ["nice", "-n", "19"]  # a real node would not take the survivors' cores to start up
+    if only_joins:
+        victim.prefix = ["nice", "-n", "19"]  # a real node would not take the survivors' cores to start up
 
     def pause(fault: Callable[[], object], workers: int, steps: int = 20) -> float:
         began = time.time()

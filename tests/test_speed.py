@@ -70,6 +70,14 @@ def test_a_worker_too_slow_for_one_piece_costs_little_and_is_noticed_when_it_rec
     assert steps[-1][0] == (7, 7)
 
 
+def test_a_machine_that_slept_through_a_failed_step_is_not_taken_for_slow():
+    watch = Stopwatch()
+    for seconds in (9, 3600):
+        watch.computed(1, seconds)
+    watch.disregard()
+    assert watch.pace.wants_trial
+
+
 def test_the_advice_names_what_would_help():
     def advise(paces, spent):
         profile = Profile(["big", "small"], ["1", "2"], paces, [spent])

@@ -222,6 +222,7 @@ class Replica:
             self._outcome = self._reduction.run(self._news(), self._timekeeper.computed(tally.pieces, *seconds))
         except GenerationBroken as error:
             self._failure = error
+            self._timekeeper.failed()
             return None
         self._timekeeper.heard(step.number, self._outcome.timings)
         if (metrics := self._outcome.metrics) is None:

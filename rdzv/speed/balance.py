@@ -66,6 +66,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self._per_piece: deque[float] = deque(maxlen=STEPS_REMEMBERED)
         self._per_step: deque[float] = deque(maxlen=STEPS_REMEMBERED)
+        self._before_last = self._per_piece.copy()
         self._is_warm = False  # a first step starts loaders, compiles and fills caches
         self._idle_seconds = 0.0
 
@@ -75,12 +76,17 @@ class Stopwatch:
         return Pace(per_piece, per_step, self._idle_seconds >= IDLE_PIECES_BEFORE_TRIAL * per_piece)
 
     def computed(self, pieces: int, seconds: float) -> None:
+        self._before_last = self._per_piece.copy()
         if pieces and self._is_warm:
             if self.pace.wants_trial:
                 self._per_piece.clear()
             self._per_piece.append(seconds / pieces)
             self._idle_seconds = 0.0
         self._is_warm |= pieces > 0
+
+    def disregard(self) -> None:
+        """The step failed, perhaps because this machine slept in it. That says nothing of its speed."""
+        self._per_piece = self._before_last.copy()
 
     def updated(self, seconds: float) -> None:
         if self._per_piece:

@@ -58,6 +58,10 @@ class Timekeeper:
             if self._reporter and all(lasts):
                 self._reporter.add(step - 1, [Spent(*last) for last in lasts], self._balance.latest)
 
+    def failed(self) -> None:
+        if not self._is_evaluation:
+            self._stopwatch.disregard()
+
     def end(self) -> None:
         if not self._is_evaluation:
             update, spent = self._lap(), self._spent
