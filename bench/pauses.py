@@ -65,13 +65,12 @@ def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, 
     # An address as a host name resolves without DNS, which the peers need.
     witness, second, victim = (lab.machine(f"10.77.0.{number}") for number in (2, 3, 4))
 
-    if only_joins:
-        victim.prefix = ["nice", "-n", "19"]  # a real node would not take the survivors' cores to start up
-
     def pause(fault: Callable[[], object], workers: int, steps: int = 20) -> float:
         began = time.time()
         fault()
         trains(witness, workers, steps)
+        if only_joins:  # leave out the newcomer's imports, which here take the survivors' cores
+            began = next(each.time for each in commits(witness) if each.time > began and each.workers == 3) - 1
         return float(max(b.time - a.time for a, b in pairwise(commits(witness)) if b.time > began))
 
     def join() -> None:

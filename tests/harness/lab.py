@@ -79,7 +79,6 @@ class Lab:
 class Machine:
     launcher = BIN / "torchrun"
     process = Process
-    prefix = ()
 
     def __init__(self, lab, name):
         self.lab = lab
@@ -97,7 +96,6 @@ class Machine:
             "OMP_NUM_THREADS": "1",
             **(env or {}),
         }
-        command = [*self.prefix, *command]
         if self.port:
             enter = ["sh", "-c", _ENTER, "sh", self.name, self.folder, self.folder.parent]
             command = ["ip", "netns", "exec", self.port.namespace, "unshare", "--uts", "--mount", *enter, *command]
