@@ -19,15 +19,22 @@ import torch
 
 def read(name):
     with suppress(FileNotFoundError):
-        return Path(name).read_text()
+        return insist(Path(name).read_text)
     return ""
+
+
+def insist(action):
+    """Windows refuses to open or remove a file while a sibling worker has it in hand."""
+    while True:
+        with suppress(PermissionError):
+            return action()
 
 
 def springs(place):
     if read("trap") != place:
         return False
     with suppress(FileNotFoundError):
-        Path("trap").unlink()
+        insist(Path("trap").unlink)
         print(f"TRAP {place}", flush=True)
         return True
     return False
