@@ -38,12 +38,13 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, form):
     "text",
     [
         "é\n",
+        "€\n",
         "日本語のテキスト。\n" * 9,
         "}{][;;;$$##@@!!~~ \x1b[0m\x0c±§\n" * 99,
         "plain " * 9999 + "ß\n",
         "ab\n\n" * 9 + "c\n",
     ],
-    ids=["short", "japanese", "symbols", "one late accent", "ascii"],
+    ids=["short", "could be UTF-16", "japanese", "symbols", "one late accent", "ascii"],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_unicode_is_never_taken_for_something_else(tmp_path, text, encoding):
