@@ -3,13 +3,11 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, one_worker, pauses, quality, speed
+from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, speed
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", choices=["pauses", "joins", "checkpoints", "etcd", "one-worker", "speed", "quality"])
 parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
 parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
-arguments = parser.parse_args()
 
 benchmarks: dict[str, Callable[[], None]] = {
     "pauses": lambda: pauses.run(arguments.repeats),
@@ -19,6 +17,9 @@ benchmarks: dict[str, Callable[[], None]] = {
     "one-worker": lambda: one_worker.run(arguments.repeats),
     "speed": lambda: speed.run(arguments.case),
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
+    "plot": plot.run,
 }
+parser.add_argument("--only", choices=benchmarks)
+arguments = parser.parse_args()
 for name in [arguments.only] if arguments.only else benchmarks:
     benchmarks[name]()

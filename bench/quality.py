@@ -24,10 +24,13 @@ TASKS = {
 MODES = ("exact", "half", "powersgd", "diloco")
 
 
+def overrides_of(task: str) -> list[str]:
+    data = [f"task.path={rdzv.cached('text/python-manual.txt', python_manual)}"] if task == "text" else []
+    return [*TASKS[task][1], *data]
+
+
 def score(task: str, overrides: Sequence[str]) -> float:
-    metric, settings = TASKS[task]
-    if task == "text":
-        settings = [*settings, f"task.path={rdzv.cached('text/python-manual.txt', python_manual)}"]
+    metric, settings = TASKS[task][0], overrides_of(task)
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(Path(folder))
         try:

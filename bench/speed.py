@@ -12,7 +12,7 @@ from typing import Any
 import rdzv
 from tests.harness.lab import BIN, Lab
 from tests.harness.processes import until
-from tests.workload.job import commits
+from tests.workload.job import commits, trains
 
 RACE = ["-m", "bench.loops.race"]
 SETTLING_STEPS = 5
@@ -26,15 +26,20 @@ class Case:
     rate: str
     pieces: int
     piece_seconds: tuple[float, ...]  # for each node, the fastest first
-    modes: tuple[str, ...]
+    modes: tuple[str, ...] = ("exact",)
+    last_rate: str | None = None  # of the last node, if its link is slower
 
 
 MODES = ("exact", "half", "powersgd", "diloco")
 CASES = [
-    Case("speeds 1 : 2 : 4, 1M parameters, 1 Gbit/s (sleep)", "1", "1gbit", 21, (0.06, 0.12, 0.24), ("exact",)),
+    Case("speeds 1 : 2 : 4, 1M parameters, 1 Gbit/s (sleep)", "1", "1gbit", 21, (0.06, 0.12, 0.24)),
     Case("two equal, 10M parameters, 1 Gbit/s (sleep)", "10", "1gbit", 4, (0.125, 0.125), MODES),
     Case("two equal, 10M parameters, 100 Mbit/s (sleep)", "10", "100mbit", 4, (0.125, 0.125), MODES),
-    Case("two CPU threads, 11M-parameter GPT, 1 Gbit/s (real)", "gpt", "1gbit", 8, (0, 0), ("exact",)),
+    Case("two CPU threads, 11M-parameter GPT, 1 Gbit/s (real)", "gpt", "1gbit", 8, (0, 0)),
+    Case(
+        "three equal, 3M parameters, the third at 100 Mbit/s (sleep)", "3", "1gbit", 6, (0.1,) * 3, last_rate="100mbit"
+    ),
+    Case("speeds 5 : 11, two micro-batches, 1M parameters, 1 Gbit/s (sleep)", "1", "1gbit", 2, (0.2, 0.44)),
 ]
 
 
@@ -46,7 +51,7 @@ def _machines(case: Case) -> Iterator[tuple[Any, list[Any]]]:
             # An address as a host name resolves without DNS, which stock torchrun needs.
             pcs = [lab.machine(f"10.77.0.{2 + number}") for number in range(len(case.piece_seconds))]
             for pc in pcs:
-                pc.port.limit(case.rate)
+                pc.port.limit((pc is pcs[-1] and case.last_rate) or case.rate)
             yield lab, pcs
         finally:
             lab.close()
@@ -81,11 +86,11 @@ def _together(case: Case, system: str) -> tuple[float, str]:
                 node = pc.start(BIN / "torchrun", *static, *script, env=variables)
             else:
                 node = pc.torchrun(*script, nnodes=len(pcs), env=variables)
-        defaults = rdzv.Sync()
-        after = {"ddp": 2, "exact": SETTLING_STEPS, "half": SETTLING_STEPS}.get(system, defaults.warmup_steps + 2)
-        speed = _steps_per_second(pcs[0], after, multiple=defaults.every if system == "diloco" else 1)
+        multiple = rdzv.Sync().every if system == "diloco" else 1
+        speed = _steps_per_second(pcs[0], 2 if system == "ddp" else SETTLING_STEPS, multiple)
         if system == "exact":
             node.expect("The cluster is")
+            trains(pcs[0])  # by when any advice has followed
         return speed, node.output
 
 
@@ -111,9 +116,17 @@ def _race(case: Case) -> Iterator[str]:
         speed, forecast = _together(case, mode)[0], forecasts.get(f"sync={mode}")
         yield row(mode, speed, f"{forecast / speed:.2f}" if forecast else "")
     for change, forecast in forecasts.items():
-        if (larger := re.match(r"a global batch (\d+) times", change)) and (factor := int(larger[1])) <= 8:
+        if larger := re.match(r"a global batch ([248]) times", change):
+            factor = int(larger[1])
             speed = factor * _together(replace(case, pieces=factor * case.pieces), "exact")[0]
-            yield row(f"exact, batch x {factor}", speed, f"{forecast / speed:.2f}")
+        elif change == "micro-batches half as large":
+            halved = tuple(seconds / 2 for seconds in case.piece_seconds)
+            speed = _together(replace(case, pieces=2 * case.pieces, piece_seconds=halved), "exact")[0]
+        elif change == f"leaving 10.77.0.{1 + len(case.piece_seconds)} out":
+            speed = _together(replace(case, piece_seconds=case.piece_seconds[:-1], last_rate=None), "exact")[0]
+        else:
+            continue
+        yield row(f"exact, {change}", speed, f"{forecast / speed:.2f}")
 
 
 def run(only: str) -> None:

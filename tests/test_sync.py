@@ -5,15 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+import yaml
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rdzv
 from rdzv.checkpoint.snapshot import State
+from rdzv.errors import GenerationBroken
 from rdzv.group.gloo import GlooGroup
 from rdzv.replica.reduction import News, Reduction
+from rdzv.speed.links import measure_links
 from rdzv.sync import modes
+from rdzv.sync.diloco import Rounds
 from rdzv.sync.scaling import LossScale
+from tests.harness.lab import ROOT
 from tests.workload.checker import check, check_agreement
 from tests.workload.job import Job, arm, full_speed, trains
 
@@ -146,6 +151,41 @@ def test_diloco_weighs_copies_by_their_work_and_an_early_merge_leaves_the_rounds
     after_one_round = -2 - 0.5 * (6 + 0.5 * 6)
     after_two = after_one_round - 0.5 * (6 + 0.5 * 9)
     assert first[::3] == second[::3] == pytest.approx([-2, after_one_round, after_two], rel=0.01)
+
+
+def test_a_transfer_reaches_its_target_and_links_can_be_timed(on_two):
+    def work(worker):
+        tensor = torch.full([2, 3], worker.rank)
+        worker.group.start_transfer(tensor, 1, 0)
+        worker.group.wait()
+        return tensor.sum().item(), measure_links(worker.group)
+
+    (first, links), (second, same_links) = on_two(work, zeros)
+    assert (first, second, list(links)) == (6, 6, ["a", "b"])
+    assert links == same_links
+
+
+@pytest.mark.parametrize("mode", ["exact", "half", "powersgd", "diloco"])
+def test_hydra_and_python_have_the_same_defaults(mode):
+    assert rdzv.Sync(**yaml.safe_load((ROOT / f"conf/sync/{mode}.yaml").read_text())) == rdzv.Sync(mode=mode)
+
+
+def test_a_fault_in_the_very_last_merge_does_not_end_the_run_unmerged(tmp_path, monkeypatch):
+    merges, merge = [], Rounds.merge
+
+    def fail_once(rounds, group, step):
+        merges.append(step)
+        if merges == [0, 3]:
+            raise GenerationBroken("a peer was lost")
+        merge(rounds, group, step)
+
+    monkeypatch.setattr(Rounds, "merge", fail_once)
+    model, sync = nn.Linear(1, 1), rdzv.Sync(mode="diloco", warmup_steps=0)
+    with rdzv.Replica({"model": model}, rdzv.Settings(steps=3, sync=sync, directory=tmp_path)) as replica:
+        for step in replica.steps():
+            step.backward(model.weight.sum())
+            step.commit()
+    assert merges == [0, 3, 3]
 
 
 def test_backward_after_the_last_is_refused(tmp_path):

@@ -40,9 +40,9 @@ class CheckpointConfig(Section):
 
 
 class SyncConfig(Section):
-    """`rdzv.Sync` checks the ranges, and has the defaults of what a mode's YAML leaves out."""
+    """`rdzv.Sync` checks the values, and has the defaults of what a mode's YAML leaves out."""
 
-    mode: Literal["exact", "half", "powersgd", "diloco"]
+    mode: str
     bucket_mb: float | None = None
     warmup_steps: int | None = None
     rank: int | None = None

@@ -85,7 +85,8 @@ elif system == "ddp":
     wrapped, workers = nn.parallel.DistributedDataParallel(model), dist.get_world_size()
     plain_loop(partial(loss_of, wrapped), pieces // workers, workers, wrapped.no_sync)
 else:
-    settings = rdzv.Settings(steps=10**9, sync=rdzv.Sync(mode=system), checkpoint_every_seconds=600)  # type: ignore[arg-type]
+    sync = rdzv.Sync(mode=system, warmup_steps=2)  # type: ignore[arg-type]
+    settings = rdzv.Settings(steps=10**9, sync=sync, checkpoint_every_seconds=600)
     with rdzv.Replica({"model": model, "optimizer": optimizer}, settings) as replica:
         for step in replica.steps():
             for piece in (mine := step.share(pieces)):

@@ -38,6 +38,10 @@ class Group(ABC):
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None: ...
 
     @abstractmethod
+    def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
+        """A broadcast that reaches one worker alone."""
+
+    @abstractmethod
     def wait(self) -> None: ...
 
     @abstractmethod
@@ -99,6 +103,9 @@ class Alone(Group):
         """One term is its own sum."""
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """There is nobody to tell."""
+
+    def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         """There is nobody to tell."""
 
     def wait(self) -> None:

@@ -91,6 +91,21 @@ class GlooGroup(Group):
         staged = Staged(tensor, fill=self.rank == source)
         self._start(_Operation(lambda host: self._gloo.broadcast([host], options), staged, self.rank != source))
 
+    def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
+        """As a collective, since the wait for a `recv` cannot be interrupted."""
+        options = dist.AllToAllOptions()
+        options.timeout = OPERATION_TIMEOUT
+        sends, takes = (
+            [tensor.numel() * (self.rank == one and rank == other) for rank in range(self.size)]
+            for one, other in ((source, target), (target, source))
+        )
+
+        def launch(host: torch.Tensor) -> Any:
+            flat = host.view(-1)
+            return self._gloo.alltoall_base(flat[: sum(takes)], flat[: sum(sends)], takes, sends, options)
+
+        self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), self.rank == target))
+
     def flush(self) -> None:
         while self._queued:
             self._launch_next()

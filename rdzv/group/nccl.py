@@ -62,6 +62,9 @@ class NcclGroup(Group):
             options.rootRank = source
             self._start("broadcast", tensor, options)
 
+    def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
+        self._gloo.start_transfer(tensor, source, target)
+
     def flush(self) -> None:
         self._gloo.flush()
 

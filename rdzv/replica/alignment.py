@@ -12,14 +12,14 @@ from rdzv.console import say
 from rdzv.group.base import Group
 from rdzv.group.transfer import broadcast_tensors
 from rdzv.replica.storage import Storage
-from rdzv.sync.modes import Exact
+from rdzv.sync.modes import Mode
 
 LOOK_AGAIN_AFTER_SECONDS = 10
 LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
 
 
 class Alignment:
-    def __init__(self, state: State, storage: Storage, mode: Exact) -> None:
+    def __init__(self, state: State, storage: Storage, mode: Mode) -> None:
         self._state = state
         self._storage = storage
         self._mode = mode
@@ -32,7 +32,7 @@ class Alignment:
         self.checkpoint: Found | None = self._archive.find()
         self._looked_at = time.monotonic()
 
-    def load_checkpoint(self) -> None:
+    def load_checkpoint(self) -> bool:
         """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
         assert self.checkpoint is not None
         try:
@@ -40,9 +40,10 @@ class Alignment:
         except Damaged as damage:
             say(f"Cannot use checkpoint {self.checkpoint.manifest.name}: {damage}. Looking for another.")
             self.look_for_checkpoint()
-        else:
-            self.position = self.checkpoint.manifest.position
-            self._storage.saved = self.position.order
+            return False
+        self.position = self.checkpoint.manifest.position
+        self._storage.saved = self.position.order
+        return True
 
     def align(self, group: Group, note: Any = None) -> list[Any]:
         """Gives every worker's JSON `note`, which comes along for free."""

@@ -17,7 +17,7 @@ from rdzv.group.base import Group
 from rdzv.replica.step import Tally
 from rdzv.sync.base import Exchange, Totals, dense_gradient
 from rdzv.sync.buffers import Buffers
-from rdzv.sync.modes import Exact
+from rdzv.sync.modes import Mode
 from rdzv.sync.scaling import LossScale
 
 
@@ -56,7 +56,7 @@ class Outcome:
 class Reduction:
     """For each step: `begin`, then `send`, which waits only for this worker's device, then `run`."""
 
-    def __init__(self, state: State, group: Group, mode: Exact, scale: LossScale) -> None:
+    def __init__(self, state: State, group: Group, mode: Mode, scale: LossScale) -> None:
         self._state = state
         self._group = group
         self._mode = mode

@@ -103,8 +103,8 @@ class Replica:
         """The steps that remain. One that a fault interrupted comes again; those that others did are skipped."""
         if not self._cluster.must_meet():
             self._load_final_checkpoint()
-        was_complete = self._is_final(self._position)
-        while not self._is_final(self._position):
+        was_complete = self._is_complete
+        while not self._is_complete:
             if self._group:
                 yield self._begin_step()
                 self._end_step(self._group)
@@ -158,6 +158,10 @@ class Replica:
         self._leave.listen()
         opened.callback(self._leave.close)
 
+    @property
+    def _is_complete(self) -> bool:
+        return self._is_final(self._position) and self._mode.is_merged(self.steps_done)
+
     def _is_final(self, position: Position) -> bool:
         return position.step >= self._settings.steps and not self._evaluation_is_due(position)
 
@@ -169,9 +173,9 @@ class Replica:
 
     def _load_final_checkpoint(self) -> None:
         while (found := self._alignment.checkpoint) and self._is_final(found.manifest.position):
-            if self._position.order == found.manifest.position.order:
+            is_loaded = self._is_complete and self._position.order == found.manifest.position.order
+            if is_loaded or self._alignment.load_checkpoint():
                 return
-            self._alignment.load_checkpoint()
 
     def _move_to(self, next_group: Callable[[], Group | None]) -> None:
         self._leave_group()
@@ -284,6 +288,8 @@ class Replica:
             self._move_to(self._cluster.take_successor)
         elif evaluation_is_next or (position.validation is None and position.step % ALIGN_EVERY_STEPS == 0):
             self._alignment.align(group)
+        else:
+            self._timekeeper.between_steps(group)
 
     def _save(self) -> None:
         self._storage.save(self._state, self._position)

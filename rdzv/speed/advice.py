@@ -1,11 +1,11 @@
 """Whether the cluster is worth it, and what would help. Each forecast starts from what was measured."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from rdzv.speed.balance import best_seconds
 from rdzv.speed.profile import Profile
-from rdzv.sync.settings import Mode
+from rdzv.sync.settings import ModeName
 
 GOOD = 0.8  # of the nodes' summed speeds
 WORTH_A_CHANGE = 1.1
@@ -43,9 +43,10 @@ def verdict(profile: Profile) -> str:
     )
 
 
-def advice(profile: Profile, mode: Mode, costs: Costs) -> str:
+def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float]) -> str:
+    """`links` has each node's speed of transfer, in any unit."""
     options = {f"sync={name}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
-    options |= dict(_gains_of_other_changes(profile))
+    options |= dict(_gains_of_other_changes(profile, links))
     lines = [
         f"  {change}: {gain:.2f} times as fast as now"
         for change, gain in sorted(options.items(), key=lambda option: -option[1])
@@ -56,7 +57,7 @@ def advice(profile: Profile, mode: Mode, costs: Costs) -> str:
     return "\n".join(["What to expect of each change (docs/speed.md says what it gives up):", *lines])
 
 
-def gains_of_modes(profile: Profile, mode: Mode, costs: Costs) -> dict[str, float]:
+def gains_of_modes(profile: Profile, mode: ModeName, costs: Costs) -> dict[str, float]:
     """Only a mode that sends every gradient shows what the link can do."""
     if mode not in ("exact", "half"):
         return {}
@@ -71,7 +72,7 @@ def gains_of_modes(profile: Profile, mode: Mode, costs: Costs) -> dict[str, floa
     return {name: profile.seconds / (rest + sync) for name, sync in syncs.items() if name != mode}
 
 
-def _gains_of_other_changes(profile: Profile) -> Iterator[tuple[str, float]]:
+def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Iterator[tuple[str, float]]:
     paces, pieces, seconds = profile.paces, profile.pieces, profile.seconds
     overhead = max(profile.sync_seconds, seconds - best_seconds(paces, pieces))
     for factor in BATCH_FACTORS:
@@ -82,13 +83,20 @@ def _gains_of_other_changes(profile: Profile) -> Iterator[tuple[str, float]]:
     halved = [pace._replace(per_piece=pace.per_piece / 2) for pace in paces]
     yield "micro-batches half as large", seconds / (best_seconds(halved, 2 * pieces) + overhead)
 
+    alone = profile.alone
+    if len(alone) > 2:
+        node = min(links, key=lambda node: _seconds_without(node, profile, links))
+        yield f"leaving {profile.name_of(node)} out", seconds / _seconds_without(node, profile, links)
+    yield f"{min(alone, key=alone.__getitem__)} alone", 1 / profile.speedup
+
+
+def _seconds_without(node: str, profile: Profile, links: Mapping[str, float]) -> float:
     def traffic(workers: int) -> float:
         return (workers - 1) / workers  # of a sum in a ring
 
-    alone = profile.alone
-    slowest = max(reversed(profile.nodes), key=lambda node: alone[profile.name_of(node)])
-    rest = [pace for pace, node in zip(paces, profile.nodes, strict=True) if node != slowest]
-    without = best_seconds(rest, pieces) + overhead * traffic(len(rest)) / traffic(len(paces))
-    yield f"leaving {profile.name_of(slowest)} out", seconds / without
-    if len(alone) > 2:
-        yield f"{min(alone, key=alone.__getitem__)} alone", 1 / profile.speedup
+    rest = [pace for pace, at in zip(profile.paces, profile.nodes, strict=True) if at != node]
+    quicker = min(speed for at, speed in links.items() if at != node) / min(links.values())
+    last = profile.last_to_arrive
+    factor = traffic(len(rest)) / traffic(len(profile.paces)) / quicker
+    sync = last.packing + max(0, (last.exchange + last.ahead) * factor - last.ahead) + last.merge * factor
+    return best_seconds(rest, profile.pieces) + sync

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from rdzv.console import say
+from rdzv.group.base import Group
 from rdzv.speed import advice
 from rdzv.speed.balance import Pace
+from rdzv.speed.links import measure_links
 from rdzv.speed.profile import Profile, Spent
-from rdzv.sync.modes import Exact
+from rdzv.sync.modes import Mode
 
 SETTLING_STEPS, SETTLING_SECONDS = 4, 15  # whichever ends first; shares follow the speeds by then
 POINT_SECONDS = 2
@@ -18,7 +20,7 @@ class Reporter:
     """Time is what the workers have told each other, so all of them report the same at the same step."""
 
     def __init__(
-        self, names: Sequence[str], nodes: Sequence[str], mode: Exact, log: Callable[[str, float], None]
+        self, names: Sequence[str], nodes: Sequence[str], mode: Mode, log: Callable[[str, float], None]
     ) -> None:
         self._names = [name + f" #{names[:at].count(name) + 1}" * (name in names[:at]) for at, name in enumerate(names)]
         self._nodes = nodes
@@ -29,6 +31,7 @@ class Reporter:
         self._verdict = _Window()
         self._was_warming_up = False
         self._told: float | None = None
+        self._poor: Profile | None = None  # a verdict that advice has yet to follow
         self.speedup: float | None = None
 
     def add(self, step: int, spent: Sequence[Spent], paces: Sequence[Pace]) -> None:
@@ -52,6 +55,13 @@ class Reporter:
             self._judge(Profile(self._names, self._nodes, paces, self._verdict.steps), is_warming_up)
             self._verdict = _Window()
 
+    def advise(self, group: Group) -> None:
+        """Between steps, as it may have to try the links."""
+        if profile := self._poor:
+            self._poor = None
+            links = measure_links(group) if group.node_count > 2 else {}
+            say(advice.advice(profile, self._mode.settings.mode, self._costs(), links))
+
     def _plot(self, profile: Profile) -> None:
         self.speedup = profile.speedup
         self._log("cluster/speedup", self.speedup)
@@ -67,10 +77,9 @@ class Reporter:
             gain = advice.gains_of_modes(profile, "exact", self._costs())[settings.mode]
             after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
             say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
-        elif advice.is_good(profile):
-            say(advice.verdict(profile))
         else:
-            say(f"{advice.verdict(profile)}\n{advice.advice(profile, settings.mode, self._costs())}")
+            say(advice.verdict(profile))
+            self._poor = None if advice.is_good(profile) else profile
 
     def _costs(self) -> advice.Costs:
         return advice.Costs(*self._mode.compression_costs, merge_every=self._mode.settings.every)

@@ -9,13 +9,13 @@ from rdzv.group.base import Group
 from rdzv.speed.balance import Balance, Pace, Share, Stopwatch
 from rdzv.speed.profile import Spent
 from rdzv.speed.reporter import Reporter
-from rdzv.sync.modes import Exact
+from rdzv.sync.modes import Mode
 
 
 class Timekeeper:
     """For each step: `begin`, `computed`, `heard` and, once the weights are updated, `end`."""
 
-    def __init__(self, mode: Exact, log: Callable[[str, float], None]) -> None:
+    def __init__(self, mode: Mode, log: Callable[[str, float], None]) -> None:
         self._mode = mode
         self._log = log
         self._stopwatch = Stopwatch()
@@ -71,6 +71,10 @@ class Timekeeper:
 
     def merged(self) -> None:
         self._merge_seconds = self._lap() / self._mode.settings.every
+
+    def between_steps(self, group: Group) -> None:
+        if self._reporter:
+            self._reporter.advise(group)
 
     def _lap(self) -> float:
         now = time.perf_counter()

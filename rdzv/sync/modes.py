@@ -17,7 +17,9 @@ from rdzv.sync.summing import Summing
 Parameters = Mapping[nn.Parameter, str]
 
 
-class Exact:
+class Mode:
+    """As it stands, this is `exact`: every gradient is summed in full at every step."""
+
     state: Stateful | None = None
     trains_copies = False  # whether each worker has its own optimizer state and, between merges, its own weights
     wire_type = staticmethod(full_width)
@@ -56,12 +58,15 @@ class Exact:
     def merged_at(self) -> int:
         return 0
 
+    def is_merged(self, step: int) -> bool:
+        return not self.trains_copies or self.merged_at == step
 
-class Half(Exact):
+
+class Half(Mode):
     wire_type = staticmethod(half_width)
 
 
-class _WarmedUp(Exact):
+class _WarmedUp(Mode):
     def is_warming_up(self, step: int) -> bool:
         return step <= self.settings.warmup_steps
 
@@ -107,5 +112,5 @@ class DiLoCo(_WarmedUp):
         return self._rounds.merged_at
 
 
-def choose(parameters: Parameters, settings: Sync) -> Exact:
-    return {"exact": Exact, "half": Half, "powersgd": PowerSGD, "diloco": DiLoCo}[settings.mode](parameters, settings)
+def choose(parameters: Parameters, settings: Sync) -> Mode:
+    return {"exact": Mode, "half": Half, "powersgd": PowerSGD, "diloco": DiLoCo}[settings.mode](parameters, settings)

@@ -5,9 +5,9 @@ from typing import Literal, get_args
 
 from rdzv.errors import RdzvError
 
-Mode = Literal["exact", "half", "powersgd", "diloco"]
+ModeName = Literal["exact", "half", "powersgd", "diloco"]
 
-_SHAPING: dict[Mode, tuple[str, ...]] = {
+_SHAPING: dict[ModeName, tuple[str, ...]] = {
     "exact": (),
     "half": ("mode",),
     "powersgd": ("mode", "warmup_steps", "rank"),
@@ -19,7 +19,7 @@ _SHAPING: dict[Mode, tuple[str, ...]] = {
 class Sync:
     """docs/speed.md says what each mode gains and gives up."""
 
-    mode: Mode = "exact"
+    mode: ModeName = "exact"
 
     bucket_mb: float = 4
     """Gradients leave in buckets of about this size, while the last backward pass still runs."""
@@ -38,7 +38,7 @@ class Sync:
 
     def __post_init__(self) -> None:
         rules = {
-            "mode": (self.mode in get_args(Mode), f"one of {', '.join(get_args(Mode))}"),
+            "mode": (self.mode in get_args(ModeName), f"one of {', '.join(get_args(ModeName))}"),
             "bucket_mb": (0 < self.bucket_mb < float("inf"), "above 0"),
             "warmup_steps": (self.warmup_steps >= 0, "0 or more"),
             "rank": (self.rank >= 1, "1 or more"),

@@ -16,7 +16,11 @@ from train.seeds import reseed
 
 torch.set_num_threads(1)  # tiny models only lose by more, and badly so beside other processes
 
-SYNC_SETTINGS = {"exact": ["sync.bucket_mb=0.001"], "powersgd": ["sync.rank=2"], "diloco": ["sync.every=4"]}
+SYNC_SETTINGS = {
+    "exact": ["sync.bucket_mb=0.001"],
+    "powersgd": ["sync.rank=2", "sync.warmup_steps=10"],
+    "diloco": ["sync.every=4", "sync.warmup_steps=10"],
+}
 
 
 class Result(NamedTuple):
