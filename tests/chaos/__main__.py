@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import get_args
 
-from rdzv.sync.settings import Mode
+from rdzv.sync.settings import ModeName
 from tests.chaos.faults import FAULTS
 from tests.chaos.round import play
 from tests.harness.lab import Lab
@@ -17,7 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--faults", type=int, default=20, help="in each round")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first round")
-parser.add_argument("--sync", choices=get_args(Mode), default="exact")
+parser.add_argument("--sync", choices=get_args(ModeName), default="exact")
 arguments = parser.parse_args()
 kinds = [kind for kind in FAULTS if kind != "die_in_merge" or arguments.sync == "diloco"]
 
