@@ -5,7 +5,7 @@ JOBS ?= 3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install etcd demo test quick lint format chaos bench
+.PHONY: help install etcd doctor demo test quick lint format chaos bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,9 @@ $(INSTALLED): pyproject.toml scripts/install.py rdzv/installation.py
 
 etcd: $(INSTALLED) ## Run the coordinator: etcd, the hub and TensorBoard (flags go in ARGS="...")
 	@$(BIN)/rdzv serve $(ARGS)
+
+doctor: $(INSTALLED) ## Check this machine, the coordinator and who reaches whom (ARGS="--endpoint MAC_IP:2379")
+	@$(BIN)/rdzv doctor $(ARGS)
 
 demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
 	@$(BIN)/python scripts/demo.py $(ARGS)

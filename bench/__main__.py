@@ -9,6 +9,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
 parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
 
+arguments: argparse.Namespace
 benchmarks: dict[str, Callable[[], None]] = {
     "pauses": lambda: pauses.run(arguments.repeats),
     "joins": lambda: pauses.run(arguments.repeats, only_joins=True),

@@ -11,8 +11,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from rdzv.access import Access
-from rdzv.addresses import parse_endpoints
 from rdzv.checkpoint.archive import Archive
 from rdzv.checkpoint.manifest import Position
 from rdzv.checkpoint.snapshot import State
@@ -50,8 +48,8 @@ def _measure(megabytes: int, folder: Path) -> str:
     lab = Lab(folder)
     try:
         coordinator = lab.serve().popen.pid
-        endpoints = parse_endpoints(lab.endpoint)
-        hub = Hub(Access(endpoints=endpoints), endpoints[0])
+        access = lab.access()
+        hub = Hub(access, access.endpoints[0])
         archive = Archive(RunFolder(folder, "bench"), hub, Identity(), keep=1)
         with _peak_growth(os.getpid()) as worker_memory, _peak_growth(coordinator) as hub_memory:
             started = time.perf_counter()

@@ -7,10 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import urllib3
-
 from rdzv.access import Access
-from rdzv.addresses import parse_endpoints
 from rdzv.errors import GenerationBroken
 from rdzv.etcd import Etcd
 from rdzv.membership.board import Board
@@ -22,9 +19,9 @@ from tests.harness.lab import Lab
 LEASE_SECONDS = 30  # the members share one interpreter, which would starve short leases
 
 
-def _counters(endpoint: str) -> tuple[int, int]:
+def _counters(access: Access) -> tuple[int, int]:
     """Requests other than heartbeats, and watch events sent."""
-    text = urllib3.request("GET", f"http://{endpoint}/metrics").data.decode()
+    text = access.request("etcd", access.endpoints[0], "GET", "/metrics", timeout=5).data.decode()
     requests = re.findall(r'^grpc_server_started_total\{.*grpc_type="unary"\} (\S+)', text, re.MULTILINE)
     events = re.findall(r"^etcd_debugging_mvcc_events_total (\S+)", text, re.MULTILINE)
     return int(sum(map(float, requests))), int(sum(map(float, events)))
@@ -42,9 +39,9 @@ def _meet(session: Session, size: int) -> None:
         return
 
 
-def _measure(endpoint: str, size: int) -> list[tuple[float, int, int]]:
+def _measure(access: Access, size: int) -> list[tuple[float, int, int]]:
     def enter(number: int) -> Session:
-        board = Board(Etcd(Access(endpoints=parse_endpoints(endpoint))), f"bench-{size}")
+        board = Board(Etcd(Access(**access.model_dump())), f"bench-{size}")
         member = Member(id=f"{number:03}", node=f"{number}", name=f"{number}", address="127.0.0.1", max_nodes=size)
         return Session(board, "nodes", member, LEASE_SECONDS)
 
@@ -52,13 +49,13 @@ def _measure(endpoint: str, size: int) -> list[tuple[float, int, int]]:
     sessions: list[Session] = []
     with ThreadPoolExecutor(size) as pool:
         for _ in ("form", "regroup"):
-            before, started = _counters(endpoint), time.perf_counter()
+            before, started = _counters(access), time.perf_counter()
             if sessions:
                 sessions.pop().close()
             else:
                 sessions = list(pool.map(enter, range(size)))
             list(pool.map(partial(_meet, size=len(sessions)), sessions))
-            seconds, after = time.perf_counter() - started, _counters(endpoint)
+            seconds, after = time.perf_counter() - started, _counters(access)
             results.append((seconds, after[0] - before[0], after[1] - before[1]))
     for session in sessions:
         session.close()
@@ -73,7 +70,7 @@ def run() -> None:
         try:
             lab.serve()
             for size in (8, 64):
-                results = _measure(lab.endpoint, size)
+                results = _measure(lab.access(), size)
                 for change, (seconds, requests, events) in zip(("form", "one leaves"), results, strict=True):
                     print(f"| {size} | {change} | {seconds:.2f} | {requests} | {requests / size:.1f} | {events} |")
         finally:

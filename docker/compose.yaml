@@ -12,6 +12,7 @@ services:
       - 127.0.0.1:6006:6006
     volumes:
       - coordinator:/data
+      - pairings:/data/home/pairings
 
   node:
     build:
@@ -28,7 +29,9 @@ services:
     shm_size: 1gb  # loader processes hand over batches through it
     volumes:
       - nodes:/data  # shared, so that the data is fetched once
+      - pairings:/data/home/pairings:ro  # the coordinator's own, so that no code is needed
 
 volumes:
   coordinator:
   nodes:
+  pairings:

@@ -7,7 +7,7 @@ COPY . /src
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir torch==2.13.0 /src \
     && useradd --uid 1000 --create-home rdzv \
-    && install -d -o rdzv -g rdzv /data
+    && install -d -o rdzv -g rdzv /data /data/home /data/home/pairings
 
 USER 1000:1000
 WORKDIR /data

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from rdzv.checkpoint.snapshot import Stateful
     from rdzv.console import say
     from rdzv.devices import pick_device
+    from rdzv.doctor.examine import check_health
+    from rdzv.doctor.results import Health
     from rdzv.downloads import cached, debian_package, download
     from rdzv.errors import RdzvError
     from rdzv.failures import explain_errors
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 else:
     # Lazy, because the coordinator must not load torch, and torch loads this package on import.
     _HOMES = {
+        "Health": "doctor.results",
         "RdzvError": "errors",
         "Replica": "replica.replica",
         "Settings": "replica.settings",
@@ -27,6 +30,7 @@ else:
         "Step": "replica.step",
         "Sync": "sync.settings",
         "cached": "downloads",
+        "check_health": "doctor.examine",
         "debian_package": "downloads",
         "download": "downloads",
         "explain_errors": "failures",
@@ -42,6 +46,7 @@ else:
 
 
 __all__ = [
+    "Health",
     "RdzvError",
     "Replica",
     "Settings",
@@ -50,6 +55,7 @@ __all__ = [
     "Step",
     "Sync",
     "cached",
+    "check_health",
     "debian_package",
     "download",
     "explain_errors",

@@ -36,7 +36,7 @@ def parse_endpoints(text: str) -> tuple[Endpoint, ...]:
             host = port = None
         if not host or host == "mac_ip" or " " in host:
             raise RdzvError(
-                f"--rdzv_endpoint={text} is not an address. "
+                f"The endpoint {text} is not an address. "
                 f"Use the one that `make etcd` prints, such as 192.168.1.20:{ETCD_PORT}."
             )
         endpoints.append(Endpoint(host, port or ETCD_PORT))
@@ -56,6 +56,10 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def default_address() -> str:
+    return address_towards("198.51.100.1")  # reserved for examples, so it takes the default route
+
+
 def own_address(coordinator_host: str) -> str:
     """The address that this machine offers its peers."""
     chosen = os.environ.get("RDZV_ADDRESS")
@@ -72,7 +76,9 @@ def own_address(coordinator_host: str) -> str:
 def address_among(own: str, peers: Iterable[str]) -> str:
     """A node on the coordinator's machine knows itself as loopback, which is no use to peers elsewhere."""
     remote = [peer for peer in peers if not is_loopback(peer)]
-    return address_towards(remote[0]) if remote and is_loopback(own) else own
+    with suppress(OSError):  # at the end of a tunnel, there may be no route
+        return address_towards(remote[0]) if remote and is_loopback(own) else own
+    return own
 
 
 def adapter_with(address: str) -> str | None:
@@ -84,7 +90,7 @@ def lan_addresses() -> list[str]:
     """This machine's IPv4 addresses, the likeliest to be the home network first."""
     default = None
     with suppress(OSError):
-        default = address_towards("198.51.100.1")  # reserved for examples, so it takes the default route
+        default = default_address()
     states = psutil.net_if_stats()
     ranked = []
     for adapter, items in psutil.net_if_addrs().items():

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+LONGEST_NAME = 200
 
 listeners: list[Callable[[str], None]] = []
 muted = False  # a node's workers share a terminal, so only the first one speaks
@@ -17,6 +18,11 @@ muted = False  # a node's workers share a terminal, so only the first one speaks
 def plain(text: str) -> str:
     """Make control characters visible: names from other machines must not steer the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def plain_name(name: str) -> str:
+    """A name from another machine must not pass for a line of its own, either."""
+    return plain(name).replace("\n", r"\n").replace("\t", " ")[:LONGEST_NAME]
 
 
 def say(message: str) -> None:

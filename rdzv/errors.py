@@ -9,5 +9,9 @@ class Unreachable(RdzvError):
     """etcd or the hub gave no answer. Worth another try."""
 
 
+class NotPaired(RdzvError):
+    """The coordinator does not know this machine, and no right code was given."""
+
+
 class GenerationBroken(RuntimeError):
     """The members of this generation can no longer work together, and must regroup."""

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import urllib3
 
-from rdzv.access import NETWORK_ERRORS, Access, unreachable
+from rdzv.access import COORDINATOR_NAME, NETWORK_ERRORS, Access, unreachable
 from rdzv.addresses import Endpoint
 from rdzv.errors import RdzvError, Unreachable
 
-COORDINATOR_NAME = "rdzv-coordinator"  # the etcd of `rdzv serve` has this name, which tells of a hub
 TIMEOUT_SECONDS = 3.0
 WATCH_IDLE_SECONDS = 60.0
 
@@ -36,6 +35,12 @@ class Etcd:
     def has_hub(self) -> bool:
         members = self._call("cluster/member/list", {}).get("members", [])
         return any(member.get("name") == COORDINATOR_NAME for member in members)
+
+    def status(self) -> dict[str, Any]:
+        return self._call("maintenance/status", {})
+
+    def alarms(self) -> list[str]:
+        return [each["alarm"] for each in self._call("maintenance/alarm", {}).get("alarms", []) if "alarm" in each]
 
     def read(self, prefix: str) -> tuple[dict[str, Entry], int]:
         """Every key under `prefix`, and etcd's revision."""

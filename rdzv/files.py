@@ -41,6 +41,14 @@ def scratch_in(folder: Path) -> Path:
     return folder / f".partial-{secrets.token_hex(4)}"
 
 
+def write_private(target: Path, text: str) -> None:
+    """For a secret: no other user can read it, even for a moment."""
+    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Windows heeds this mode, and not a file's
+    with replacing(target) as scratch:
+        scratch.touch(mode=0o600)
+        scratch.write_bytes(text.encode())
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Give a scratch path, which becomes `target` if the block succeeds."""

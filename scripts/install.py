@@ -116,7 +116,7 @@ def main() -> None:
         run(*pip, f"{torch}+{build}", "--index-url", f"{arguments.torch_index.rstrip('/')}/{build}", fix=fix)
     project = str(ROOT) if arguments.no_dev else f"{ROOT}[dev]"
     run(*pip, "--quiet", f"{torch}; {NOT_AN_INTEL_MAC}", "--editable", project, fix=fix)
-    run(PROGRAMS / "python", ROOT / "scripts" / "try_torch.py", fix="")
+    run(PROGRAMS / "python", "-m", "rdzv.doctor.trial", fix="")
     activate = r".venv\Scripts\activate" if WINDOWS else "source .venv/bin/activate"
     print(f"Installed. To have `rdzv` and `torchrun` in a terminal: {activate}")
 

@@ -36,7 +36,7 @@ def test_it_supervises_its_children_never_loads_torch_and_stops_them_on_ctrl_c(l
     caffeinate = program(lab.folder / "bin/caffeinate", 'echo "$@" > awake; exec sleep 600')
     environment = {"PATH": f"{caffeinate.parent}:{os.environ['PATH']}", "ETCD_NAME": "stray"}
     serve = lab.serve(f"--tensorboard-port={free_port()}", tensorboard=True, env=environment)
-    assert client(lab).has_hub()
+    assert Etcd(lab.access()).has_hub()
     until(lambda: (lab.mac.folder / "awake").exists(), "caffeinate")
     for name, word in (("etcd", "etcd"), ("TensorBoard", "tensorboard.main")):
         serve.children(word)[0].kill()
@@ -63,7 +63,8 @@ def test_it_prints_its_lan_address_and_compacts_etcd(lan):
     old_revision_is_gone = f"""
 import time
 from rdzv.etcd import *
-etcd = Etcd(Access(endpoints=[("{lan.mac.address}", 2379)]))
+from rdzv.pairing.discovery import *
+etcd = Etcd(discover(given_access("{lan.endpoint}")))
 while True:
     etcd.put("key", b"value")
     etcd._call("kv/range", {{"key": "a2V5", "revision": "2"}})
@@ -163,6 +164,7 @@ def test_the_cache_fetches_once_verifies_and_mends(tmp_path, monkeypatch):
     assert downloads.cached("data", *sources, sha256=sha256).read_bytes() == b"good"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
 def test_an_etcd_with_the_users_own_certificates(lab):
     cert, key = str(lab.folder / "cert.pem"), str(lab.folder / "key.pem")
@@ -174,3 +176,11 @@ def test_an_etcd_with_the_users_own_certificates(lab):
     assert not client(lab, protocol="https", cacert=cert, cert=cert, key=key).has_hub()
     with pytest.raises(Unreachable):
         client(lab, protocol="https", cacert=cert).has_hub()
+    with pytest.raises(Unreachable, match="a TLS etcd of your own"):
+        lab.access()
+    conf = f"protocol=https,cacert={cert},cert={cert},key={key}"
+    assert "with your own certificates" in lab.mac.rdzv("doctor", f"--rdzv-conf={conf}").wait()
+    assert (
+        "ran"
+        in lab.machine("pc").torchrun("--no-python", "echo", "ran", nnodes=1, flags=[f"--rdzv_conf={conf}"]).wait()
+    )

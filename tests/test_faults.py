@@ -7,42 +7,10 @@ import pytest
 
 from tests.harness.processes import is_alive, until
 from tests.workload.checker import check, newest
-from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.job import Job, arm, commits, trains
+from tests.workload.run import Run, saved_step
 
 pytestmark = pytest.mark.slow
-
-JOB = Job(steps=500, eval_every=100)
-PACE = 0.2
-
-
-class Run:
-    """Nodes that train slowly until `finish`, so that there is time for faults."""
-
-    def __init__(self, lab, names, *overrides, job=JOB, **options):
-        lab.serve()
-        self.lab, self.job, self.overrides, self.options = lab, job, overrides, options
-        self.nodes = {}
-        self.machines = [lab.machine(name) for name in names]
-        for rank, machine in enumerate(self.machines):
-            self.start(machine, f"--node_rank={rank}")
-        trains(self.machines[0], workers=len(names))
-
-    def start(self, machine, *flags):
-        options = self.options | {"flags": [*self.options.get("flags", []), *flags]}
-        self.nodes[machine] = self.job.start(machine, *self.overrides, pace=PACE, **options)
-        return self.nodes[machine]
-
-    def finish(self, *machines):
-        full_speed(*self.nodes)
-        for machine in machines:
-            assert "Traceback" not in self.nodes[machine].wait()
-        check(self.lab.mac.run_folder(), self.job)
-
-
-def saved_step(machine):
-    """0 while there is no checkpoint yet."""
-    paths = machine.folder.glob("outputs/runs/*/checkpoints/step-*")
-    return max((int(path.name.split("-")[1]) for path in paths), default=0)
 
 
 def assert_undisturbed(machine):
@@ -183,15 +151,16 @@ def test_a_slow_link_is_no_fault_even_with_an_upload_on_it(lan):
     check(lan.mac.run_folder(), job)
 
 
-def test_when_two_pcs_cannot_reach_each_other_one_goes_on(lan):
+def test_when_two_pcs_lose_each_other_the_relay_steps_in_until_they_are_back(lan):
     run = Run(lan, "ab")
     a, b = run.machines
     b.port.drop_packets_to(a.port)
-    trains(a, workers=1)
-    run.nodes[b].expect("cannot work together")
+    run.nodes[b].expect("Using the relay")
+    trains(a, workers=2)
     b.port.pass_packets_to(a.port)
-    trains(b, workers=2)
+    run.nodes[b].expect("Using Gloo", times=2)
     run.finish(a, b)
+    assert {commit.workers for commit in commits(a)} == {2}
 
 
 def test_the_rest_train_on_while_a_newcomer_is_stuck_at_the_door(lan):
@@ -210,8 +179,7 @@ def test_the_rest_train_on_while_a_newcomer_is_stuck_at_the_door(lan):
     run.nodes[b].kill()
     trains(a, workers=1)
     arm(b, "gloo")
-    run.start(b).expect("(?s)Gloo could not connect.*cannot work together")
-    trains(a, workers=1, steps=5)
+    run.start(b).expect("(?s)Gloo could not connect.*Using the relay")
     trains(b, workers=2)
     run.finish(a, b)
 

@@ -1,27 +1,36 @@
 """The hub of a real `rdzv serve`, through its client."""
 
+import json
 import os
+import re
+import socket
 import time
+from contextlib import suppress
+from functools import partial
+from urllib.parse import quote
 
 import pytest
-import urllib3
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from rdzv.access import Access
-from rdzv.addresses import parse_endpoints
-from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, File, Manifest, Position
-from rdzv.checkpoint.shelf import verify
+from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Damaged, File, Manifest, Position
+from rdzv.checkpoint.shelf import NAME_PATTERN, verify
 from rdzv.errors import RdzvError
 from rdzv.files import sha256_of
 from rdzv.hub.client import Hub
+from rdzv.hub.frames import HEADER_BYTES, Header
 from rdzv.hub.messages import CHUNK_BYTES
-from rdzv.identity import Identity
+from rdzv.hub.relay import add
+from rdzv.identity import Identity, digest
+from rdzv.membership.records import Member
+from tests.harness.lab import ROOT
+from tests.workload.checker import curves
 
 
 @pytest.fixture
 def connect(lab):
     lab.serve()
-    endpoints = parse_endpoints(lab.endpoint)
-    return lambda: Hub(Access(endpoints=endpoints), endpoints[0])
+    return lambda: Hub(access := lab.access(), access.endpoints[0])
 
 
 def checkpoint(tmp_path, step, size=10, lr="1"):
@@ -80,7 +89,140 @@ def test_names_cannot_leave_the_runs_folder_and_web_pages_are_refused(lab, conne
         with pytest.raises(RdzvError, match="refused"):
             connect().upload(name, *checkpoint(tmp_path, 1), 3, bool)
     assert not list((lab.mac.folder / "outputs/runs").iterdir())
-    url = f"http://127.0.0.1:{lab.port + 10}/v1"
-    assert urllib3.request("GET", f"{url}/health").status == 200
-    assert urllib3.request("GET", f"{url}/health", headers={"Origin": "null"}).status == 403
-    assert urllib3.request("POST", f"{url}/runs/run/records", body=b"{").status == 400
+    assert ask(lab.access(), "GET", "health").status == 200
+    assert ask(lab.access(), "GET", "health", headers={"Origin": "null"}).status == 403
+
+
+def ask(access, method, path, **options):
+    return access.request(
+        "the hub", Hub(access, access.endpoints[0]).endpoint, method, f"/v1/{path}", timeout=20, **options
+    )
+
+
+def test_what_is_too_large_is_refused_before_it_is_read(lab, connect, tmp_path):
+    access = lab.access()
+    for path, size in (("runs/run/records", 17 << 20), ("pairing", 5000)):
+        assert ask(access, "POST", path, headers={"Content-Length": str(size), "Connection": "close"}).status == 413
+    assert b"up to 64 workers" in ask(access, "GET", "relay/a/65/0").data
+    manifest, folder = checkpoint(tmp_path, 1)
+    files = dict.fromkeys(manifest.files, File(size=10**18, sha256="0" * 64))
+    with pytest.raises(RdzvError, match="MB free"):
+        connect().upload("run", manifest.model_copy(update={"files": files}), folder, 3, bool)
+    many = {"worker": "a", "recipe": "a", "lines": [""] * 10_001}
+    assert b"at most 10000" in ask(access, "POST", "runs/run/records", json=many).data
+
+
+def test_names_from_the_network_stay_text(lab, connect):
+    name = "../\x1b[2J\n\u202e"
+    batch = {"worker": name, "recipe": "a", "points": [[name, 1, "<b>*x*</b>", 0]], "lines": [name]}
+    assert ask(lab.access(), "POST", "runs/run/records", json=batch).status == 204
+    (log,) = (lab.mac.run_folder() / "logs").iterdir()
+    assert log.read_text() == "../\\x1b[2J\n\\u202e\n"
+    assert curves(lab.mac.run_folder()) == {r"../\x1b[2J\n\u202e": [(1, "    <b>*x*</b>\n")]}
+    assert Member(id="a", node="a", name=name, address="::1").name == r"../\x1b[2J\n\u202e"
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
+    max_leaves=6,
+)
+SAMPLE = json.loads(next((ROOT / "tests/formats/1").rglob("manifest.json")).read_text())
+
+
+@st.composite
+def bent(draw, value):
+    """The value, with one part of it replaced."""
+    if not (isinstance(value, dict | list) and value and draw(st.integers(0, 5))):
+        return draw(JSON)
+    copy = value.copy()
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    copy[key] = draw(bent(value[key]))
+    return copy
+
+
+@st.composite
+def manifests(draw):
+    """Mostly with a right checksum, so that the reader gets past it."""
+    content = draw(bent(SAMPLE))
+    if isinstance(content, dict) and draw(st.integers(0, 5)):
+        content["checksum"] = digest({k: v for k, v in content.items() if k not in ("checksum", "format_version")}, 64)
+    return json.dumps(content)
+
+
+@settings(max_examples=400)
+@given(manifests() | st.binary())
+def test_a_manifest_is_whole_or_is_refused(text):
+    try:
+        manifest = Manifest.from_text(text)
+    except (Damaged, RdzvError):
+        return
+    assert re.fullmatch(NAME_PATTERN, manifest.name)
+    assert Manifest.from_text(manifest.to_text()).to_text() == manifest.to_text()
+
+
+@given(
+    st.binary(min_size=HEADER_BYTES, max_size=HEADER_BYTES)
+    | st.builds(
+        Header, st.sampled_from(["float32", "x"]), st.integers(-3, 3), st.integers(-3, 3), st.integers(0, 9)
+    ).map(Header.pack)
+)
+def test_a_relay_header_is_sound_or_is_refused(data):
+    with suppress(ValueError):
+        header = Header.unpack(data, 2)
+        assert any(map(header.gives, range(2)))
+        assert len(add([bytes(header.size)] * 2, header.dtype)) == header.size
+        assert header.pack() == data
+
+
+@pytest.mark.slow
+def test_no_request_breaks_the_hub_or_writes_outside_a_run(lab, connect):
+    access, hub = lab.access(), connect()
+    batch = {"worker": "a", "recipe": "a", "points": [["tag", 1, 0.5, 0.0], ["text", 2, "x", 0.0]], "lines": ["x"]}
+    bodies = {
+        "records": bent(batch),
+        "offers": st.builds(dict, manifest=manifests(), sender=st.just("s"), keep=st.just(1))
+        | bent({"manifest": "", "sender": "", "keep": 1}),
+    }
+    names = st.just("run") | st.text("./\\%:~a\0\n é", min_size=1, max_size=5).map(partial(quote, safe=""))
+    requests = st.one_of(
+        *(
+            st.tuples(st.just("POST"), names.map(f"runs/{{}}/{path}".format), each.map(json.dumps))
+            for path, each in bodies.items()
+        ),
+        st.tuples(st.just("POST"), st.just("pairing"), bent({"public_key": "", "proof": "0" * 64}).map(json.dumps)),
+        st.tuples(st.just("PUT"), names.map("runs/run/incoming/s/model.safetensors?offset={}".format), st.binary()),
+        st.tuples(
+            st.sampled_from(["GET", "POST"]),
+            st.lists(names | st.sampled_from(["runs", "newest", "checkpoints", "relay"])).map("/".join),
+            st.binary(),
+        ),
+    )
+    outside = set(lab.folder.rglob("*"))
+
+    @settings(max_examples=500)
+    @given(requests)
+    def answers(request):
+        method, path, body = request
+        assert ask(access, method, path, body=body).status < 500
+
+    @settings(max_examples=50)
+    @given(
+        st.binary(),
+        st.sampled_from(
+            [b"", b"GET /", b"POST /v1/runs/a/records HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"]
+        ),
+    )
+    def takes(garbage, opening):
+        with access.tls_context().wrap_socket(
+            socket.create_connection(hub.endpoint), server_hostname=access.server_name
+        ) as connection:
+            connection.sendall(opening + garbage + b"\r\n\r\n")
+
+    answers()
+    takes()
+    assert hub.greet().healthy
+    assert "Traceback" not in lab.coordinator.output
+    written = [path for path in set(lab.folder.rglob("*")) - outside if "outputs/etcd" not in str(path)]
+    assert written
+    assert all(path.is_relative_to(lab.mac.folder / "outputs/runs") for path in written)

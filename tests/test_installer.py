@@ -76,7 +76,7 @@ def test_the_installer_asks_pip_for_that_build_and_then_tries_it(tmp_path, drive
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert (f"torch=={TESTED_TORCH}+{build} --index-url MIRROR/{build}\n" if build else "No NVIDIA driver") in output
     assert ("--index-url" in output) == bool(build)
-    assert output.index("--editable") < output.index("try_torch.py") < output.index("Installed.")
+    assert output.index("--editable") < output.index("rdzv.doctor.trial") < output.index("Installed.")
 
 
 @pytest.mark.skipif(torch.version.cuda is not None or sys.platform == "darwin", reason="needs torch's CPU build")

@@ -102,8 +102,10 @@ def test_the_sizes_span_tiny_to_50m_and_the_model_cannot_see_ahead():
 @pytest.mark.skipif(not shutil.which("apt-get"), reason="needs Debian")
 def test_without_internet_the_default_text_is_debians_package(lan, monkeypatch):
     pc = lan.machine("pc")
-    monkeypatch.setenv("RDZV_HOME", str(lan.folder / "home"))
+    monkeypatch.setenv("RDZV_HOME", str(lan.folder / "own"))
     rdzv.debian_package(f"{Path('/usr/bin/python3').resolve().name}-doc")  # the namespace has no mirror either
-    output = pc.python(MAIN, "task=text", "trainer.steps=3", "trainer.global_batch=8").wait()
+    output = pc.python(
+        MAIN, "task=text", "trainer.steps=3", "trainer.global_batch=8", env={"RDZV_HOME": lan.folder / "own"}
+    ).wait()
     assert "the default text is Python's manual" in output
     assert "val/bits_per_byte" in output

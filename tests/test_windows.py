@@ -89,8 +89,24 @@ def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(l
 
 def test_the_installer_proves_gloo_and_refuses_a_path_that_is_too_long(windows, wine):
     pc = windows("pc")
-    assert "works on the CPU, and Gloo starts" in clean(pc.python(ROOT / "scripts/try_torch.py").wait())
+    assert "works on the CPU, and Gloo starts" in clean(pc.python("-m", "rdzv.doctor.trial").wait())
     wine.copy_project(deep := pc.folder / ("deep" * 20))
     output = pc.start(wine.system / "python.exe", deep / "scripts/install.py").wait("failure")
     assert re.search(r"is \d+ characters too long", clean(output))
     assert not (deep / ".venv").exists()
+
+
+def test_a_windows_pc_pairs_and_trains_with_a_linux_one_through_the_relay(lan, wine):
+    lan.serve()
+    job, linux, pc = JOB.but(steps=150, eval_every=75), lan.machine("linux"), WindowsPC(lan, "windows", wine)
+    own = {"RDZV_HOME": f"Z:{pc.folder}/home"}
+    assert "is not paired" in clean(pc.rdzv("pair", env=own).wait(1))
+    nodes = [job.start(pc, nnodes=2, pace=1, env=own | {"RDZV_TOKEN": lan.token}), job.start(linux, nnodes=2)]
+    trains(pc, workers=2)
+    report = pc.rdzv("doctor", env=own).wait()
+    assert re.search(r"linux runs Linux and \S+ runs Windows, which Gloo cannot join", clean(report))
+    assert "all 2 PCs reach each other" in report
+    full_speed(pc)
+    for node in nodes:
+        assert clean(node.wait()).count("Using the relay") == 1
+    check(lan.mac.run_folder(), job)

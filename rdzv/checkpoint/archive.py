@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rdzv.access import patiently
 from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Damaged, File, Manifest, Position
 from rdzv.checkpoint.shelf import Shelf, best_of, verify
 from rdzv.checkpoint.snapshot import Snapshot
 from rdzv.console import say
 from rdzv.errors import RdzvError, Unreachable
 from rdzv.files import sha256_of
-from rdzv.hub.client import Hub, patiently
+from rdzv.hub.client import Hub
 from rdzv.identity import Identity, compare, listing
 from rdzv.layout import RunFolder
 

@@ -13,16 +13,18 @@ from pathlib import Path
 from aiohttp import web
 from filelock import FileLock, Timeout
 
-from rdzv.access import Access
+from rdzv.access import COORDINATOR_NAME, Access
 from rdzv.addresses import HUB_PORT_OFFSET, LOOPBACK, Endpoint, free_port, lan_addresses
 from rdzv.console import say
 from rdzv.coordinator.children import Child
 from rdzv.coordinator.etcd_binary import EtcdBinary, environment, find_etcd
 from rdzv.coordinator.ports import holder_of
 from rdzv.errors import RdzvError, Unreachable
-from rdzv.etcd import COORDINATOR_NAME, Etcd
+from rdzv.etcd import Etcd
 from rdzv.hub.server import HubServer
 from rdzv.orphans import OrphanGuard
+from rdzv.pairing.authority import Authority
+from rdzv.pairing.discovery import discover
 
 TENSORBOARD_PORT = 6006
 START_SECONDS = 30
@@ -37,6 +39,7 @@ class Options:
     tensorboard: bool
     tensorboard_host: str
     tensorboard_port: int
+    reset_pairings: bool
 
 
 class Coordinator:
@@ -51,6 +54,7 @@ class Coordinator:
         self._check_ports()
         async with AsyncExitStack() as stack:
             self._claim_directory(stack)
+            self._authority = self._found_authority()
             binary = find_etcd()
             loop = asyncio.get_running_loop()
             for number in (signal.SIGINT, signal.SIGTERM):
@@ -87,16 +91,25 @@ class Coordinator:
         except OSError as error:
             raise RdzvError(f"Cannot use {directory}: {error.strerror}. Choose another --dir.") from error
 
+    def _found_authority(self) -> Authority | None:
+        if self._options.is_open and not self._options.reset_pairings:
+            return None
+        authority = Authority(self._options.directory, reset=self._options.reset_pairings)
+        authority.pair_this_machine()
+        return None if self._options.is_open else authority
+
     async def _start_hub(self, stack: AsyncExitStack) -> None:
-        runner = web.AppRunner(HubServer(self._options.directory).app, access_log=None, shutdown_timeout=2)
+        runner = HubServer(self._options.directory, self._authority).runner()
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "0.0.0.0", self._options.port + HUB_PORT_OFFSET).start()
+        tls = self._authority.server_context() if self._authority else None
+        await web.TCPSite(runner, "0.0.0.0", self._options.port + HUB_PORT_OFFSET, ssl_context=tls).start()
 
     def _start_etcd(self, binary: EtcdBinary) -> Child:
         # Live workers restore what matters, and old data can be of a version that this etcd cannot read.
         self._wipe_etcd()
-        clients, peers = f"http://0.0.0.0:{self._options.port}", f"http://{LOOPBACK}:{free_port()}"
+        scheme = "https" if self._authority else "http"
+        clients, peers = f"{scheme}://0.0.0.0:{self._options.port}", f"{scheme}://{LOOPBACK}:{free_port()}"
         flags = {
             "name": COORDINATOR_NAME,
             "data-dir": self._etcd_data,
@@ -110,7 +123,12 @@ class Coordinator:
             "auto-compaction-mode": "periodic",
             "auto-compaction-retention": "20s",
         }
-        if self._options.is_open and binary.has_v2_api:
+        if authority := self._authority:
+            own, trusted = authority.server_file, authority.certificate_file
+            tls = {"cert-file": own, "key-file": own, "trusted-ca-file": trusted, "client-cert-auth": "true"}
+            # The port for other members serves clients too, though only on loopback.
+            flags |= {f"{side}{name}": value for side in ("", "peer-") for name, value in tls.items()}
+        elif binary.has_v2_api:
             flags["enable-v2"] = "true"
         command = [str(binary.path), *(f"--{name}={value}" for name, value in flags.items())]
         return self._start("etcd", command, environment())
@@ -135,11 +153,11 @@ class Coordinator:
 
     async def _wait_for(self, etcd: Child) -> None:
         # Over loopback: a Mac may be unable to reach its own LAN address.
-        client = Etcd(Access(endpoints=(Endpoint(LOOPBACK, self._options.port),)))
+        local = Access(endpoints=(Endpoint(LOOPBACK, self._options.port),))
         deadline = time.monotonic() + START_SECONDS
         while not etcd.has_died and time.monotonic() < deadline:
             try:
-                await asyncio.to_thread(client.read, "/rdzv/ready")
+                await asyncio.to_thread(lambda: Etcd(discover(local)).read("/rdzv/ready"))
             except Unreachable:
                 await asyncio.sleep(0.05)
             else:
@@ -174,6 +192,10 @@ class Coordinator:
             f"  hub          {address}:{port + HUB_PORT_OFFSET}",
             f"  TensorBoard  {tensorboard or 'off'}",
             f"  runs         {self._options.directory.resolve() / 'runs'}",
+            "",
+            f"Pairing code: {self._authority.code}  (each PC asks for it once)"
+            if self._authority
+            else "With --open, anyone on this network can read and change the runs.",
             "",
             "On each PC, in its copy of this project, with .venv activated:",
             "",

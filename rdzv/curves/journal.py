@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rdzv import console
-from rdzv.curves.records import Batch, Point
+from rdzv.curves.records import MOST_IN_A_BATCH, Batch, Point
 from rdzv.errors import RdzvError, Unreachable
 from rdzv.files import replacing
 
@@ -59,9 +59,10 @@ class Journal:
                 if not self._has_trained:
                     return
                 points, lines, self._points, self._lines = self._points, self._lines, [], []
-            if points or lines:
-                text = self._blank.model_copy(update={"points": points, "lines": lines}).model_dump_json()
-                path = self._outbox / f"{time.time_ns()}-{id(self)}.json"
+            for first in range(0, max(len(points), len(lines)), MOST_IN_A_BATCH):
+                part = slice(first, first + MOST_IN_A_BATCH)
+                text = self._blank.model_copy(update={"points": points[part], "lines": lines[part]}).model_dump_json()
+                path = self._outbox / f"{time.time_ns()}-{id(self)}-{first:09}.json"
                 with suppress(OSError), replacing(path) as scratch:  # with a full disk, memory has to do
                     scratch.write_text(text, encoding="utf-8")
                 self._queue.append((path, text))

@@ -23,6 +23,8 @@ class Group(ABC):
     spoilt: the transport may still be writing to them.
     """
 
+    is_direct = True
+
     def __init__(self, rank: int, nodes: list[str]) -> None:
         self.rank = rank
         self.nodes = nodes

@@ -13,14 +13,15 @@ from pydantic import BaseModel
 
 from rdzv import addresses
 from rdzv.errors import RdzvError
-from rdzv.group.transports import ONE_SYSTEM, SYSTEM, Offer
+from rdzv.group.transports import Offer
+from rdzv.membership.records import Member
+from rdzv.network.causes import mixed_systems
+from rdzv.network.place import locate
 from rdzv.torch_private import mend_windows_store
 
 
 class _Arrival(BaseModel):
-    node: str
-    address: str
-    system: str
+    member: Member
     offer: Offer
 
 
@@ -46,14 +47,15 @@ def meet(offer: Offer, timeout: timedelta) -> Meeting:
         raise RdzvError(f"{error}. Start this script with torchrun.") from error
     store = dist.PrefixStore(_fresh_prefix(server, rank, size), server)
     address = addresses.own_address(os.environ["MASTER_ADDR"])
-    me = _Arrival(node=os.environ.get("GROUP_RANK", str(rank)), address=address, system=SYSTEM, offer=offer)
-    store.set(f"worker/{rank}", me.model_dump_json())
+    node = os.environ.get("GROUP_RANK", str(rank))
+    me = Member(id=str(rank), node=node, name=offer.name, address=address, place=locate(address, None))
+    store.set(f"worker/{rank}", _Arrival(member=me, offer=offer).model_dump_json())
     everyone = [_Arrival.model_validate_json(store.get(f"worker/{each}")) for each in range(size)]
-    for other in everyone:
-        if other.system != SYSTEM:
-            raise RdzvError(f"{offer.name} runs {SYSTEM} and {other.offer.name} runs {other.system}. {ONE_SYSTEM}.")
-    address = addresses.address_among(address, [each.address for each in everyone])
-    return Meeting(store, rank, [each.node for each in everyone], [each.offer for each in everyone], address)
+    members = [each.member for each in everyone]
+    if cause := mixed_systems(members):
+        raise RdzvError(str(cause))
+    address = addresses.address_among(address, [each.address for each in members])
+    return Meeting(store, rank, [each.node for each in members], [each.offer for each in everyone], address)
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:

@@ -1,7 +1,6 @@
 """Choosing between NCCL and Gloo. Every worker sees the same offers, so all choose alike."""
 
 import os
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import combinations
@@ -18,9 +17,6 @@ from rdzv.group.nccl import NcclGroup
 from rdzv.group.waiting import Check
 
 NCCL_CONNECT_SECONDS = 60
-# Gloo has one transport for Linux and another for the rest, whose addresses differ between Windows and macOS.
-SYSTEM = {"linux": "Linux or WSL2", "win32": "Windows", "darwin": "macOS"}.get(sys.platform, sys.platform)
-ONE_SYSTEM = "Gloo needs one system on all nodes; WSL2 makes a Windows PC a Linux one"
 
 
 class Offer(BaseModel, frozen=True):
@@ -59,10 +55,15 @@ class Transports:
         return group
 
     def tell(self, why_gloo: str | None) -> None:
-        choice = f"Gloo, as {why_gloo}" if why_gloo else "NCCL, as every worker has it and a GPU of its own"
+        self.announce(
+            f"Using Gloo, as {why_gloo}." if why_gloo else "Using NCCL, as every worker has it and a GPU of its own."
+        )
+
+    def announce(self, choice: str) -> None:
+        """Once, until it changes."""
         if choice != self._told:
             self._told = choice
-            say(f"Using {choice}.")
+            say(choice)
 
     def _try_nccl(
         self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check

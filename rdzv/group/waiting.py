@@ -1,10 +1,11 @@
 """Waiting for a transport in a way that the loss of a peer can interrupt."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import TypeVar
+
+from rdzv.threads import in_background
 
 POLL_SECONDS = 0.025
 
@@ -12,20 +13,6 @@ Check = Callable[[float], None]
 """Hears how many seconds a wait has lasted, and raises `GenerationBroken` to end it."""
 
 Result = TypeVar("Result")
-
-
-def in_background(call: Callable[[], Result], name: str) -> Future[Result]:
-    """Unlike an executor's thread, this one does not hold up the exit."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
 
 
 def interruptibly(call: Callable[[], Result], check: Check) -> Result:

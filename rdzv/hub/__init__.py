@@ -1,1 +1,1 @@
-"""The hub: the coordinator's HTTP service for checkpoints, curves and logs. The PCs open every connection."""
+"""The hub: the coordinator's HTTP service for checkpoints, curves, logs and the relay. PCs open every connection."""

@@ -1,40 +1,50 @@
 """A worker's side of the hub."""
 
 import secrets
+import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import urllib3
 from pydantic import BaseModel
 
-from rdzv.access import Access
+from rdzv.access import Access, unreachable
 from rdzv.addresses import HUB_PORT_OFFSET, Endpoint
 from rdzv.checkpoint.manifest import Damaged, Manifest
-from rdzv.console import Waiting, say
+from rdzv.console import say
 from rdzv.curves.records import Batch
-from rdzv.errors import RdzvError, Unreachable
-from rdzv.hub.messages import CHUNK_BYTES, Answer, Newest, Offer
+from rdzv.errors import RdzvError
+from rdzv.hub.messages import CHUNK_BYTES, MOST_STRANGER_BYTES, Answer, Application, Greeting, Newest, Offer
 
 CONNECT_SECONDS = 3
 REPLY_SECONDS = 120  # the hub may be hashing gigabytes
-
-Result = TypeVar("Result")
 
 
 class Hub:
     def __init__(self, access: Access, etcd: Endpoint) -> None:
         self._access = access
-        self._endpoint = Endpoint(etcd.host, etcd.port + HUB_PORT_OFFSET)
+        self.endpoint = _beside(etcd)
         self._sender = secrets.token_hex(6)
+
+    def greet(self) -> Greeting:
+        return Greeting.model_validate_json(self._request("GET", "health", CONNECT_SECONDS).data)
+
+    def stream(
+        self, method: str, path: str, seconds: float, body: Iterable[Any] | None = None
+    ) -> urllib3.BaseHTTPResponse:
+        """Returns once the body has ended and the reply has begun. `seconds` is the longest silence."""
+        return self._request(method, path, seconds, body=body, preload_content=False)
 
     def record(self, run: str, batch: Batch) -> None:
         self._post(run, "records", batch, seconds=15)
 
     def newest(self, run: str) -> Manifest | None:
-        reply = Newest.model_validate_json(self._request("GET", run, "newest").data)
+        reply = Newest.model_validate_json(self._request("GET", _in(run, "newest")).data)
         for damage in reply.damage:
             say(f"On the coordinator: {damage}")
         return Manifest.from_text(reply.manifest) if reply.manifest else None
@@ -46,7 +56,7 @@ class Hub:
                 while file.tell() < expected.size:
                     span = {"Range": f"bytes={file.tell()}-{file.tell() + CHUNK_BYTES - 1}"}
                     path = f"checkpoints/{manifest.name}/{name}"
-                    response = self._request("GET", run, path, headers=span, seconds=15, allow=(404, 416))
+                    response = self._request("GET", _in(run, path), headers=span, seconds=15, allow=(404, 416))
                     if response.status != 206:
                         raise Damaged(f"the coordinator no longer has all of {name}")
                     file.write(response.data)
@@ -63,7 +73,7 @@ class Hub:
                             raise RdzvError(f"{folder / name} is shorter than its manifest says.")
                         started = time.monotonic()
                         path = f"incoming/{self._sender}/{name}?offset={offset}"
-                        if self._request("PUT", run, path, body=chunk, seconds=60, allow=(409,)).status == 409:
+                        if self._request("PUT", _in(run, path), body=chunk, seconds=60, allow=(409,)).status == 409:
                             return False
                         offset += len(chunk)
                         if not hurry():
@@ -73,31 +83,40 @@ class Hub:
     def _post(self, run: str, path: str, message: BaseModel, seconds: float = REPLY_SECONDS) -> bytes:
         headers = {"Content-Type": "application/json"}
         body = message.model_dump_json().encode()
-        return self._request("POST", run, path, seconds=seconds, body=body, headers=headers).data
+        return self._request("POST", _in(run, path), seconds=seconds, body=body, headers=headers).data
 
     def _request(
         self,
         method: str,
-        run: str,
         path: str,
         seconds: float = REPLY_SECONDS,
         allow: tuple[int, ...] = (),
         **options: Any,
     ) -> urllib3.BaseHTTPResponse:
         timeout: Any = urllib3.Timeout(connect=max(CONNECT_SECONDS, seconds if method == "PUT" else 0), read=seconds)
-        path = f"/v1/runs/{quote(run, safe='')}/{path}"
-        response = self._access.request("the hub", self._endpoint, method, path, timeout=timeout, **options)
+        response = self._access.request("the hub", self.endpoint, method, f"/v1/{path}", timeout=timeout, **options)
         if response.status >= 300 and response.status not in allow:
             reason = response.data[:2000].decode(errors="replace")
-            raise RdzvError(f"The hub at {self._endpoint} refused: {reason}")
+            raise RdzvError(f"The hub at {self.endpoint} refused: {reason}")
         return response
 
 
-def patiently(call: Callable[[], Result]) -> Result:
-    waiting = Waiting(quiet_seconds=0)
-    while True:
-        try:
-            return call()
-        except Unreachable as error:
-            waiting.because(f"{error} Still trying.")
-            time.sleep(0.5)
+def ask_as_stranger(etcd: Endpoint, application: Application | None = None) -> bytes:
+    """The hub's authority or, for an application, its grant. Anyone may be answering."""
+    hub, trusting = _beside(etcd), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    method, body = ("POST", application.model_dump_json()) if application else ("GET", None)
+    try:
+        with closing(HTTPSConnection(*hub, timeout=CONNECT_SECONDS, context=trusting)) as connection:
+            connection.request(method, "/v1/pairing", body)
+            return connection.getresponse().read(MOST_STRANGER_BYTES)
+    except (OSError, HTTPException) as error:
+        raise unreachable("the hub", hub, error) from error
+
+
+def _beside(etcd: Endpoint) -> Endpoint:
+    return Endpoint(etcd.host, etcd.port + HUB_PORT_OFFSET)
+
+
+def _in(run: str, path: str) -> str:
+    return f"runs/{quote(run, safe='')}/{path}"

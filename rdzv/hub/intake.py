@@ -35,6 +35,12 @@ class Intake:
                 shutil.rmtree(other)
             folder.mkdir(parents=True, exist_ok=True)
             received = {name: _size(folder / name) for name in manifest.files}
+            missing = sum(file.size - received[name] for name, file in manifest.files.items())
+            if missing > (free := shutil.disk_usage(folder).free):
+                self._claim = None
+                raise RdzvError(
+                    f"the checkpoint needs {missing // 10**6:,} MB, and its disk has {free // 10**6:,} MB free"
+                )
             if any(received[name] < file.size for name, file in manifest.files.items()):
                 return Answer(state="send", received=received)
             try:

@@ -1,12 +1,33 @@
 """What the hub and its clients say to each other, besides batches of metrics."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from rdzv.checkpoint.manifest import FileName
 
 CHUNK_BYTES = 4 << 20
+MOST_STRANGER_BYTES = 4096  # in a message to or from a machine that is not paired
+
+_Proof = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Application(BaseModel):
+    public_key: str
+    proof: _Proof
+
+
+class Grant(BaseModel):
+    certificate: str
+    proof: _Proof
+
+
+class Greeting(BaseModel):
+    healthy: bool = True
+    name: str  # the coordinator's host name
+    seen_as: str  # the address that the request came from
+    free_bytes: int
+    versions: dict[str, str]
 
 
 class Newest(BaseModel):
@@ -15,8 +36,8 @@ class Newest(BaseModel):
 
 
 class Offer(BaseModel):
-    manifest: str
-    sender: str
+    manifest: str = Field(max_length=1 << 20)
+    sender: str = Field(max_length=64)
     keep: int = Field(ge=1)
 
 

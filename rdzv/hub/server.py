@@ -1,11 +1,17 @@
 """The hub's routes. Whatever touches the disk runs on a thread, so one slow request holds up no other."""
 
 import asyncio
+import logging
+import shutil
+import socket
+import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import cast, get_args
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rdzv.checkpoint.manifest import Damaged, FileName
 from rdzv.checkpoint.shelf import NAME_PATTERN, Shelf
@@ -13,10 +19,20 @@ from rdzv.console import say
 from rdzv.curves.recorder import Recorder
 from rdzv.curves.records import Batch
 from rdzv.errors import RdzvError
+from rdzv.hub.frames import PIECE_BYTES
 from rdzv.hub.intake import Intake
-from rdzv.hub.messages import CHUNK_BYTES, Newest, Offer
+from rdzv.hub.messages import CHUNK_BYTES, MOST_STRANGER_BYTES, Application, Greeting, Newest, Offer
+from rdzv.hub.relay import Relay
 from rdzv.layout import RunFolder
+from rdzv.pairing.authority import Authority
+from rdzv.versions import versions
 
+MOST_REQUEST_BYTES = 4 * CHUNK_BYTES
+MOST_RUNS = 10_000  # that have reported since the hub started
+ZEROS_SECONDS = 2
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+_RELAY = r"/v1/relay/{room:[0-9a-f]{1,32}}/{size:[0-9]{1,4}}/{rank:[0-9]{1,4}}"
 _FILE = "{file:" + "|".join(get_args(FileName)).replace(".", r"\.") + "}"
 
 
@@ -28,13 +44,23 @@ class _Run:
 
 
 class HubServer:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, authority: Authority | None) -> None:
+        """Without an authority, it is open to anyone."""
         self._root = root
+        self._authority = authority
         self._runs: dict[str, _Run] = {}
-        self.app = web.Application(client_max_size=4 * CHUNK_BYTES, middlewares=[_refusals])
-        self.app.add_routes(
+        self._versions = versions()
+        relay = Relay()
+        self._app = web.Application(client_max_size=MOST_REQUEST_BYTES, middlewares=[self._door, _refusals])
+        self._app.on_shutdown.append(relay.close)
+        self._app.add_routes(
             [
+                web.get("/v1/pairing", self._introduce),
+                web.post("/v1/pairing", self._pair),
                 web.get("/v1/health", self._health),
+                web.get("/v1/zeros", self._zeros),
+                web.put(_RELAY, relay.up),
+                web.get(_RELAY, relay.down, allow_head=False),
                 web.get("/v1/runs/{run}/newest", self._newest),
                 web.get("/v1/runs/{run}/checkpoints/{name:" + NAME_PATTERN + "}/" + _FILE, self._download),
                 web.post("/v1/runs/{run}/offers", self._offer),
@@ -43,18 +69,64 @@ class HubServer:
             ]
         )
 
+    @web.middleware
+    async def _door(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+        if "Origin" in request.headers:
+            return web.Response(status=403, text="Web pages may not use the hub.")
+        is_pairing = request.path == "/v1/pairing"
+        if self._authority and not is_pairing and not request.get_extra_info("peercert"):
+            return web.Response(status=401, text="This machine is not paired.")
+        limit = MOST_STRANGER_BYTES if is_pairing else MOST_REQUEST_BYTES
+        if (request.content_length or 0) > limit or (is_pairing and "Transfer-Encoding" in request.headers):
+            return web.Response(status=413, text=f"This request may hold up to {limit} bytes.")
+        return await handler(request)
+
+    def runner(self) -> web.AppRunner:
+        logger = logging.getLogger(__name__)
+        # aiohttp logs a traceback for each request that it cannot parse, and anyone can send those.
+        logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+        # A compressed body could outgrow its limit.
+        options = {"auto_decompress": False, "read_bufsize": PIECE_BYTES}
+        return web.AppRunner(self._app, logger=logger, access_log=None, shutdown_timeout=2, **options)  # type: ignore[arg-type]
+
     def _folder(self, request: web.Request) -> RunFolder:
         return RunFolder(self._root, request.match_info["run"])
 
     def _run(self, request: web.Request) -> _Run:
         folder = self._folder(request)
         if folder.name not in self._runs:
+            if len(self._runs) >= MOST_RUNS:
+                raise RdzvError(f"it has heard of {MOST_RUNS} runs. Start `make etcd` again.")
             self._runs[folder.name] = _Run(folder)
             say(f"Run {folder.name} is reporting to {folder.path}")
         return self._runs[folder.name]
 
+    async def _introduce(self, request: web.Request) -> web.Response:
+        return web.Response(text=self._authority.certificate) if self._authority else web.Response(status=404)
+
+    async def _pair(self, request: web.Request) -> web.Response:
+        application = Application.model_validate_json(await request.read())
+        if not (self._authority and (grant := self._authority.grant(application))):
+            return web.Response(status=403, text="That is not the pairing code.")
+        say(f"The machine at {request.remote} is now paired.")
+        return web.json_response(grant.model_dump())
+
     async def _health(self, request: web.Request) -> web.Response:
-        return web.json_response({"healthy": True})
+        free = shutil.disk_usage(self._root).free
+        greeting = Greeting(
+            name=socket.gethostname(), seen_as=request.remote or "", free_bytes=free, versions=self._versions
+        )
+        return web.json_response(greeting.model_dump())
+
+    async def _zeros(self, request: web.Request) -> web.StreamResponse:
+        """For timing the link."""
+        response, until = web.StreamResponse(), time.monotonic() + ZEROS_SECONDS
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            while time.monotonic() < until:
+                await response.write(bytes(64 << 10))
+                await asyncio.sleep(0)
+        return response
 
     async def _newest(self, request: web.Request) -> web.Response:
         damage: list[str] = []
@@ -87,16 +159,12 @@ class HubServer:
 
 
 @web.middleware
-async def _refusals(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
-    if "Origin" in request.headers:
-        return web.Response(status=403, text="Web pages may not use the hub.")
+async def _refusals(request: web.Request, handler: _Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except (RdzvError, Damaged, ValueError) as error:
         return web.Response(status=400, text=str(error))
-    except ConnectionError:
+    except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
         return web.Response(status=400, text="The request broke off.")
     except OSError as error:
         say(f"The hub cannot write: {error}. Is the disk full?")

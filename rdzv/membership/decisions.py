@@ -71,7 +71,7 @@ def seat(view: View) -> Seating:
         members.remove(member)
         left_out[member.id] = Wait(
             f"This node and {', '.join(sorted({other.name for other in others}))} cannot work together, so the "
-            "run goes on without this one until they can. If it lasts, let Python through each PC's firewall."
+            "run goes on without this one until they can. If it lasts, `rdzv doctor` tells why."
         )
 
     nodes = list(dict.fromkeys(member.node for member in members))[: senior.max_nodes]

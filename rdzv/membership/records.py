@@ -1,11 +1,14 @@
 """What members write to etcd."""
 
 from dataclasses import dataclass
-from typing import Literal
+from ipaddress import ip_address
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
+from rdzv.console import plain_name
 from rdzv.identity import Identity
+from rdzv.network.place import Place
 
 Role = Literal["nodes", "workers"]
 Fault = Literal["gone", "hung", "unreachable"]
@@ -16,9 +19,10 @@ class Member(BaseModel, frozen=True):
 
     id: str
     node: str
-    name: str
-    address: str
-    port: int = 0  # where a worker answers its peers' probes
+    name: Annotated[str, AfterValidator(plain_name)]
+    address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))]
+    port: int = Field(default=0, ge=0, le=65535)  # of its door
+    place: Place = Place()
     min_nodes: int = 1
     max_nodes: int = 1
     workers: int = 1  # how many a node starts

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from rdzv.console import Waiting
 from rdzv.errors import GenerationBroken, RdzvError, Unreachable
-from rdzv.etcd import Etcd
 from rdzv.identity import listing
 from rdzv.membership import decisions
 from rdzv.membership.board import Board
@@ -23,18 +22,6 @@ def new_id() -> str:
     return secrets.token_hex(6)
 
 
-def connect(etcd: Etcd, rdzv_id: str, on_wait: Callable[[decisions.Wait], None]) -> Board:
-    """Wait for etcd, as nodes may start before the coordinator."""
-    waiting = Waiting(quiet_seconds=0)
-    while True:
-        try:
-            return Board(etcd, rdzv_id)
-        except Unreachable as error:
-            on_wait(decisions.Wait(str(error)))
-            waiting.because(f"{error} Still trying.")
-            time.sleep(0.5)
-
-
 class Session:
     def __init__(self, board: Board, role: Role, member: Member, lease_seconds: int) -> None:
         self.board = board
@@ -46,7 +33,7 @@ class Session:
         self._published: Member | None = None
         self._publishing = threading.Lock()
         self._trouble: RdzvError | None = None
-        self._steady_since = time.monotonic()
+        self._steady_since = self._heard_at = time.monotonic()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_beating, name="rdzv-heartbeat", daemon=True).start()
 
@@ -58,6 +45,11 @@ class Session:
     def steady_seconds(self) -> float:
         """How long etcd has answered without a break. Just after one, a missing member means little."""
         return 0.0 if self._trouble else time.monotonic() - self._steady_since
+
+    @property
+    def troubled_seconds(self) -> float:
+        """How long etcd has not answered."""
+        return time.monotonic() - self._heard_at if self._trouble else 0.0
 
     @property
     def is_in_shown_generation(self) -> bool:
@@ -189,7 +181,7 @@ class Session:
         while not self._closed.is_set():
             try:
                 self._beat()
-                self._trouble = None
+                self._trouble, self._heard_at = None, time.monotonic()
             except RdzvError as error:
                 self._trouble = Unreachable(str(error))
                 self._steady_since = time.monotonic()

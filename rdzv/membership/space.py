@@ -25,7 +25,7 @@ class Space:
         self._board = session.board
         self._generation = generation
         self._prefix = f"/space{self._board.prefix}{session.role}/{generation.id}/"
-        self._check = check
+        self.check = check
         self._seen: dict[str, bytes] = {}
 
     def set(self, key: str, value: bytes) -> None:
@@ -43,7 +43,7 @@ class Space:
     def get(self, key: str) -> bytes:
         delay = FIRST_POLL_SECONDS
         while (value := self.peek(key)) is None:
-            self._check()
+            self.check()
             time.sleep(delay)
             delay = min(2 * delay, POLL_SECONDS)
         return value
@@ -61,7 +61,7 @@ class Space:
             return values
         self.set(f"from/{me}", value.encode())
         while not (entry := self._board.entry(roll_call)):
-            self._check()
+            self.check()
             self._board.wait_for_change(POLL_SECONDS)
         return list(json.loads(entry.value))
 

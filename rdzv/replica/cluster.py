@@ -53,6 +53,10 @@ class Cluster:
         """Whether the present group has been given up. Asked at every step; never waits."""
         return False
 
+    def could_do_better(self) -> bool:
+        """Whether a new group might do without the relay. Asked at every step; never waits."""
+        return False
+
     def has_ended(self) -> bool:
         return False
 

@@ -2,26 +2,29 @@
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 from rdzv import addresses
+from rdzv.access import patiently
 from rdzv.console import Waiting, count, say, worker_name
 from rdzv.errors import GenerationBroken
 from rdzv.etcd import Etcd
-from rdzv.group.base import Alone, Group
-from rdzv.group.gloo import CannotConnect, GlooGroup
-from rdzv.group.transports import ONE_SYSTEM, SYSTEM, Offer, Transports
-from rdzv.hub.client import Hub, patiently
+from rdzv.group.base import Group
+from rdzv.group.transports import Transports
+from rdzv.hub.client import Hub
 from rdzv.launch import DEFAULT_ID, Launch
 from rdzv.membership import decisions
+from rdzv.membership.board import Board
 from rdzv.membership.records import Generation, Member
-from rdzv.membership.session import Session, connect, new_id
-from rdzv.membership.space import Space
+from rdzv.membership.session import Session, new_id
+from rdzv.network.door import Door
+from rdzv.network.place import locate
 from rdzv.replica.cluster import Cluster, Worker
-from rdzv.replica.growth import Connected, Growth
+from rdzv.replica.connector import Connected, Connector
+from rdzv.replica.growth import Growth
+from rdzv.replica.hangs import Hangs
 from rdzv.replica.peers import Peers
-from rdzv.replica.probes import Prober, Responder
-from rdzv.store import SpaceStore
 
 LAST_CALL_SECONDS = 5  # how long the first worker waits for those that are still starting
 LONG_WAIT_SECONDS = 1
@@ -33,7 +36,7 @@ class ElasticCluster(Cluster):
         self._launch = launch
         self.rdzv_id = None if launch.rdzv_id == DEFAULT_ID else launch.rdzv_id
         etcd = Etcd(launch.access)
-        self._board = connect(etcd, launch.rdzv_id, on_wait=lambda _: None)
+        self._board = patiently(lambda: Board(etcd, launch.rdzv_id))
         if patiently(etcd.has_hub):
             self.hub = Hub(launch.access, etcd.endpoint)
         else:
@@ -44,28 +47,34 @@ class ElasticCluster(Cluster):
         self._present: Generation | None = None  # the one that trains; the session may be in its successor already
         self._abandoned: str | None = None
         self._growth: Growth | None = None
+        self._could_do_better: Callable[[], bool] = bool
 
     def enter(self, worker: Worker) -> None:
         self._worker = worker
         launch, id_ = self._launch, new_id()
         address = addresses.own_address(self._board.etcd.endpoint.host)
-        self._responder = Responder(id_, address, lambda: (worker.watchdog.activity(), self._abandoned))
-        self._transports = Transports(worker_name(), worker.device)
-        adjustable = worker.identity.adjustable | {f"the system ({ONE_SYSTEM})": SYSTEM}
+        self._door = Door(id_, address, lambda: self._abandoned)
+        place = locate(address, patiently(self.hub.greet) if self.hub else None)
+        one_system = {} if self.hub else {"the system (only the relay of `make etcd` can join two)": place.gloo_kind}
+        adjustable = worker.identity.adjustable | one_system
+        transports = Transports(worker_name(), worker.device)
         node = self._board.view("nodes").members.get(launch.node)
         member = Member(
             id=id_,
             node=launch.node,
             name=worker_name(),
             address=address,
-            port=self._responder.port,
+            port=self._door.port,
+            place=place,
             min_nodes=launch.min_nodes,
             max_nodes=launch.max_nodes,
             node_rank=node.node_rank if node else 0,
             identity=worker.identity.model_copy(update={"adjustable": adjustable}),
         )
         self._session = Session(self._board, "workers", member, launch.lease_seconds)
-        self._peers = Peers(self._session, Prober(worker.watchdog.is_hung))
+        self._hangs = Hangs(self._session, worker.watchdog)
+        self._peers = Peers(self._session, self._hangs, launch.lease_seconds)
+        self._connector = Connector(self._session, self._peers, transports, self.hub)
 
     def next_group(self) -> Group | None:
         started = time.monotonic()
@@ -112,6 +121,9 @@ class ElasticCluster(Cluster):
     def was_dropped(self) -> bool:
         return self.has_ended() or bool(self._present and decisions.is_replaced(self._session.view, self._present))
 
+    def could_do_better(self) -> bool:
+        return self._could_do_better()
+
     def has_ended(self) -> bool:
         last = self._session.view.generation
         return bool(last and last.outcome == self._worker.outcome and last.id != self._outdated_end)
@@ -124,8 +136,9 @@ class ElasticCluster(Cluster):
         if self._growth:
             self._growth.called_off.set()
         self._peers.close()
+        self._hangs.close()
         self._session.close()
-        self._responder.close()
+        self._door.close()
 
     def _has_no_more_to_do(self) -> bool:
         return self._worker.is_leaving() or self.has_ended()
@@ -139,46 +152,21 @@ class ElasticCluster(Cluster):
         return everyone or steady > LAST_CALL_SECONDS
 
     def _connect(self, generation: Generation, called_off: threading.Event | None = None) -> Connected:
-        me, view = self._session.member, self._session.view
-        if decisions.lapsed(view, generation):
-            raise GenerationBroken("a member left")
-        members = [view.members[id_] for id_ in generation.members]
-        if len(members) == 1:
-            return Connected(generation, members, Alone(), Alone)
-        check = partial(self._check, generation, members, Waiting(quiet_seconds=30))
-
-        def check_forming(seconds: float) -> None:
-            self._session.check_forming(generation)
-            if called_off and called_off.is_set():
-                raise GenerationBroken("it was called off")
-            check(seconds)
-
-        # Gloo's own connecting has a timeout, so first wait until everyone is ready for it.
-        started = time.monotonic()
-        space = Space(self._session, generation, lambda: check_forming(time.monotonic() - started))
-        offers = [Offer.model_validate_json(each) for each in space.exchange(self._transports.offer.model_dump_json())]
-        address = addresses.address_among(me.address, [member.address for member in members])
-        store, nodes = SpaceStore(space), [member.node for member in members]
-        try:
-            gloo = GlooGroup(store, generation.members.index(me.id), nodes, address, check_forming)
-        except CannotConnect:
-            self._peers.blame_across_the_door(generation)
-            raise
-        gloo.check = check
-        return Connected(generation, members, gloo, partial(self._transports.fastest, gloo, offers, store, check))
+        check = partial(self._check, generation, Waiting(quiet_seconds=30))
+        return self._connector.connect(generation, check, called_off)
 
     def _move_into(self, connected: Connected) -> Group:
-        self._present = connected.generation
+        self._present, self._could_do_better = connected.generation, connected.could_do_better
         try:
             group = connected.fastest()
         except GenerationBroken:
-            connected.gloo.close()
+            connected.group.close()
             raise
         names = ", ".join(member.name for member in connected.members)
         say(f"Training with {count(group.size, 'worker')} on {count(group.node_count, 'node')}: {names}")
         return group
 
-    def _check(self, generation: Generation, members: list[Member], waiting: Waiting, seconds: float) -> None:
+    def _check(self, generation: Generation, waiting: Waiting, seconds: float) -> None:
         """Called while this worker waits for its peers. Raises if the wait cannot end well."""
         if self.has_ended() or decisions.is_replaced(self._session.view, generation):
             raise GenerationBroken("the others have regrouped")
@@ -186,4 +174,3 @@ class ElasticCluster(Cluster):
             raise GenerationBroken("this worker is leaving")
         if seconds > 1:
             waiting.because("Waiting for the other workers, which are alive but slow.")
-        self._peers.check(generation, members, seconds)

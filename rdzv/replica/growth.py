@@ -2,26 +2,14 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from rdzv.console import say
 from rdzv.errors import GenerationBroken
-from rdzv.group.base import Group
-from rdzv.group.waiting import in_background
 from rdzv.membership import decisions
-from rdzv.membership.records import Generation, Member
+from rdzv.membership.records import Generation
 from rdzv.membership.session import Session
-
-
-@dataclass(frozen=True)
-class Connected:
-    """A generation whose workers have met over Gloo."""
-
-    generation: Generation
-    members: list[Member]
-    gloo: Group
-    fastest: Callable[[], Group]  # not for a thread: two NCCL groups at work on one card can deadlock
-
+from rdzv.replica.connector import Connected
+from rdzv.threads import in_background
 
 Connect = Callable[[Generation, threading.Event], Connected]
 
@@ -48,7 +36,7 @@ class Growth:
         """Returns once the thread has let go of the session."""
         self.called_off.set()
         if connected := self._attempt.result():
-            connected.gloo.close()
+            connected.group.close()
 
     def _run(self) -> Connected | None:
         if not (generation := self._session.grow(self._present, self.called_off.is_set)):

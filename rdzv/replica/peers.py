@@ -2,72 +2,122 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from rdzv import addresses
 from rdzv.errors import GenerationBroken
 from rdzv.membership import decisions
-from rdzv.membership.records import Generation, Member
+from rdzv.membership.records import Fault, Generation, Member
 from rdzv.membership.session import Session
+from rdzv.network.causes import door_of
+from rdzv.network.door import Failure
+from rdzv.replica.hangs import Hangs
 from rdzv.replica.probes import Finding, Prober
 
 PROBE_AFTER_SECONDS = 0.1
-FORGIVE_EVERY_SECONDS = 0.25
+SILENCES_BEFORE_VERDICT = 3  # while a group forms, where a wrong verdict only costs a detour
+REVIEW_EVERY_SECONDS = 0.25
 GRUDGE_SECONDS = 10
-
-_FAULTS = {"gone": "is gone", "hung": "hangs in its own code", "unreachable": "cannot be reached"}
+LEASES_OF_THE_DEAD = 3  # a peer that refuses for so long and keeps its lease has put up a firewall
 
 
 class Peers:
-    def __init__(self, session: Session, prober: Prober) -> None:
+    def __init__(self, session: Session, hangs: Hangs, lease_seconds: int) -> None:
         self._session = session
-        self._prober = prober
+        self._hangs = hangs
+        self._lease_seconds = lease_seconds
+        self._prober = Prober()
+        self._absent_at: dict[str, float] = {}
+        self._gone_since: dict[str, float] = {}
         self._unforgiven_until = 0.0
         self._closed = threading.Event()
-        threading.Thread(target=self._keep_forgiving, name="rdzv-forgive", daemon=True).start()
+        threading.Thread(target=self._keep_reviewing, name="rdzv-review", daemon=True).start()
 
-    def check(self, generation: Generation, members: Iterable[Member], waited_seconds: float) -> None:
-        """Raise if one of the members will not come, and blame it."""
+    def unreached(self, members: Sequence[Member], check: Callable[[], None]) -> dict[str, Failure]:
+        """Those that this worker cannot connect to. It waits only for peers that are new to it, or in doubt."""
+        while True:
+            findings = {peer.id: self._probe(peer) for peer in self._others(members) if not self.answers(peer.id)}
+            if all(
+                each and (each.state != "silent" or each.silences >= SILENCES_BEFORE_VERDICT)
+                for each in findings.values()
+            ):
+                return {id_: each.failure for id_, each in findings.items() if each and each.failure}
+            check()
+            time.sleep(0.002)
+
+    def answers(self, member_id: str) -> bool:
+        finding = self._prober.latest.get(member_id)
+        return bool(finding and finding.state == "well")
+
+    def check(self, generation: Generation, members: Iterable[Member], waited_seconds: float, is_direct: bool) -> None:
+        """Raise if one of the members will not come. Unless the group `is_direct`, they need not reach each other."""
         if waited_seconds < PROBE_AFTER_SECONDS:
             return
-        since = time.monotonic() - waited_seconds
         lapsed = decisions.lapsed(self._session.view, generation)
-        for peer in members:
-            finding = None if peer.id == self._session.member.id else self._probe(peer, since)
-            if finding is None:
-                continue
-            if finding.state in ("gone", "hung", "unreachable"):
-                self._session.blame({**self._session.member.blames, peer.id: finding.state})
-                raise GenerationBroken(f"{peer.name} {_FAULTS[finding.state]}")
-            if finding.state == "silent" and peer.id in lapsed:
+        for peer in self._others(members):
+            if self._hangs.is_hung(peer.id):
+                self.blame([peer.id], "hung")
+                raise GenerationBroken(f"{peer.name} hangs in its own code")
+            finding = self._probe(peer, time.monotonic() - waited_seconds if is_direct else None)
+            state = finding.state if finding else None
+            if state == "gone":
+                self.blame([peer.id], "gone")
+                raise GenerationBroken(f"{peer.name} is gone")
+            if state == "unreachable" and is_direct:
+                raise GenerationBroken(f"{peer.name} cannot be reached")
+            if peer.id in lapsed and (state == "silent" if is_direct else self._leases_count):
                 raise GenerationBroken(f"{peer.name} has gone silent")
-            if finding.abandoned == generation.id:
+            if finding and finding.abandoned == generation.id:
                 raise GenerationBroken(f"{peer.name} lost a peer")
 
+    def blame(self, member_ids: Iterable[str], fault: Fault) -> None:
+        self._session.blame({**self._session.member.blames, **dict.fromkeys(member_ids, fault)})
+
     def blame_across_the_door(self, growth: Generation) -> None:
-        """Gloo failed though probes may pass. The newcomers then wait a while, so that the rest can train."""
+        """Gloo failed though probes pass. The newcomers then wait a while, so that the rest can train."""
         is_new = self._session.member.id in growth.newcomers
-        others = [id_ for id_ in growth.members if (id_ in growth.newcomers) != is_new]
-        if others:
+        if others := [id_ for id_ in growth.members if (id_ in growth.newcomers) != is_new]:
             self._unforgiven_until = time.monotonic() + GRUDGE_SECONDS
-            self._session.blame({**dict.fromkeys(others, "unreachable"), **self._session.member.blames})
+            self.blame(set(others) - self._session.member.blames.keys(), "unreachable")
 
     def close(self) -> None:
         self._closed.set()
 
-    def _probe(self, peer: Member, since: float) -> Finding | None:
-        on_coordinator = addresses.is_loopback(peer.address) and not addresses.is_loopback(self._session.member.address)
-        host = self._session.board.etcd.endpoint.host if on_coordinator else peer.address
-        return self._prober.ask(peer.id, addresses.Endpoint(host, peer.port), since)
+    @property
+    def _leases_count(self) -> bool:
+        return self._session.steady_seconds > self._lease_seconds
 
-    def _keep_forgiving(self) -> None:
-        """Take a blame back once the peer has left, or is well again and can return."""
-        while not self._closed.wait(FORGIVE_EVERY_SECONDS):
-            members = self._session.view.members
-            for id_ in self._session.member.blames:
-                finding = self._probe(members[id_], time.monotonic() - 5) if id_ in members else None
-                is_well = finding and finding.state == "well" and time.monotonic() > self._unforgiven_until
-                if id_ not in members or is_well:
-                    self._session.blame(
-                        {key: fault for key, fault in self._session.member.blames.items() if key != id_}
-                    )
+    def _others(self, members: Iterable[Member]) -> list[Member]:
+        return [member for member in members if member.id != self._session.member.id]
+
+    def _probe(self, peer: Member, since: float | None = None) -> Finding | None:
+        """By default, a finding counts if neither side has been away from etcd since, as with a pulled cable."""
+        if since is None:
+            since = max(time.monotonic() - self._session.steady_seconds, self._absent_at.get(peer.id, 0))
+        door = door_of(peer, self._session.member, self._session.board.etcd.endpoint.host)
+        return self._prober.ask(peer.id, door, since)
+
+    def _keep_reviewing(self) -> None:
+        """Keep probing the peers in doubt, and take a blame back once its peer has left, or can return."""
+        while not self._closed.wait(REVIEW_EVERY_SECONDS):
+            members, now = self._session.view.members, time.monotonic()
+            for id_, finding in list(self._prober.latest.items()):
+                if id_ not in members:
+                    self._absent_at[id_] = now
+                elif finding.state != "well" and self._leases_count:
+                    self._probe(members[id_])
+                if finding.state != "gone" or id_ not in members or not self._leases_count:
+                    self._gone_since.pop(id_, None)
+                elif now - self._gone_since.setdefault(id_, now) > LEASES_OF_THE_DEAD * self._lease_seconds:
+                    self._prober.acquainted.discard(id_)
+            blames = self._session.member.blames
+            if over := [id_ for id_, fault in blames.items() if id_ not in members or not self._holds(id_, fault)]:
+                self._session.blame(
+                    {id_: fault for id_, fault in self._session.member.blames.items() if id_ not in over}
+                )
+
+    def _holds(self, member_id: str, fault: Fault) -> bool:
+        if fault == "hung":
+            return self._hangs.is_hung(member_id)
+        if fault == "gone":
+            return self._prober.latest[member_id].state == "gone"
+        return not self.answers(member_id) or time.monotonic() < self._unforgiven_until

@@ -241,7 +241,7 @@ class Replica:
 
     def _news(self) -> News:
         news = News.LEAVING if self._leave else News.NONE
-        if self._cluster.was_dropped():
+        if self._cluster.was_dropped() or self._cluster.could_do_better():
             news |= News.REGROUP
         elif self._cluster.tend_successor():
             news |= News.HAS_SUCCESSOR

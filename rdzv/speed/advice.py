@@ -44,7 +44,7 @@ def verdict(profile: Profile) -> str:
 
 
 def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float]) -> str:
-    """`links` has each node's speed of transfer, in any unit."""
+    """`links` has each node's speed of transfer, in any unit. Without it, no node is advised to leave."""
     options = {f"sync={name}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
     options |= dict(_gains_of_other_changes(profile, links))
     lines = [
@@ -84,7 +84,7 @@ def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Ite
     yield "micro-batches half as large", seconds / (best_seconds(halved, 2 * pieces) + overhead)
 
     alone = profile.alone
-    if len(alone) > 2:
+    if links:
         node = min(links, key=lambda node: _seconds_without(node, profile, links))
         yield f"leaving {profile.name_of(node)} out", seconds / _seconds_without(node, profile, links)
     yield f"{min(alone, key=alone.__getitem__)} alone", 1 / profile.speedup

@@ -59,7 +59,7 @@ class Reporter:
         """Between steps, as it may have to try the links."""
         if profile := self._poor:
             self._poor = None
-            links = measure_links(group) if group.node_count > 2 else {}
+            links = measure_links(group) if group.node_count > 2 and group.is_direct else {}
             say(advice.advice(profile, self._mode.settings.mode, self._costs(), links))
 
     def _plot(self, profile: Profile) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rdzv.console import worker_name
+from rdzv.console import plain_name, worker_name
 from rdzv.group.base import Group
 from rdzv.speed.balance import Balance, Pace, Share, Stopwatch
 from rdzv.speed.profile import Spent
@@ -31,7 +31,7 @@ class Timekeeper:
 
     def join(self, group: Group, introductions: Sequence[Any]) -> None:
         self._balance = Balance(group.rank, [Pace(*pace) for _, pace in introductions])
-        names = [name for name, _ in introductions]
+        names = [plain_name(name) for name, _ in introductions]
         self._reporter = Reporter(names, group.nodes, self._mode, self._log) if group.size > 1 else None
         self._last: Spent | None = None
         self._merge_seconds = 0.0

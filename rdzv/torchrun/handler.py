@@ -7,7 +7,6 @@ goes. Workers that open a `Replica` regroup by themselves, and then it only star
 import atexit
 import json
 import os
-import socket
 import time
 from contextlib import suppress
 
@@ -20,16 +19,22 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from rdzv import addresses
+from rdzv.access import Access, patiently
 from rdzv.console import Waiting, count, say
 from rdzv.errors import GenerationBroken, RdzvError, Unreachable
 from rdzv.etcd import Etcd
+from rdzv.hub.client import Hub
 from rdzv.launch import Launch
 from rdzv.membership import decisions
-from rdzv.membership.records import Generation, Member
-from rdzv.membership.session import Session, connect, new_id
+from rdzv.membership.board import Board
+from rdzv.membership.records import Generation
+from rdzv.membership.session import Session, new_id
 from rdzv.membership.space import Space
+from rdzv.network.presence import Presence
+from rdzv.pairing.discovery import discover, note_as_used
 from rdzv.store import SpaceStore
 from rdzv.torch_private import Agent
+from rdzv.torchrun.obstacles import warn_of_obstacles
 from rdzv.torchrun.options import Options
 from rdzv.torchrun.script import Script
 from rdzv.torchrun.supervision import Supervisor, tidy_torchrun
@@ -45,20 +50,20 @@ class Handler(RendezvousHandler):
         self._backend = parameters.backend
         self._options = Options.of(parameters)
         self._launch = Launch(
-            access=self._options.access(parameters.endpoint),
+            access=Access.of(parameters.endpoint, self._options.model_dump()),
             rdzv_id=parameters.run_id,
             node=new_id(),
             min_nodes=parameters.min_nodes,
             max_nodes=parameters.max_nodes,
             lease_seconds=self._options.lease_seconds,
         )
-        self._launch.export()
         if parameters.local_addr:
             os.environ["RDZV_ADDRESS"] = parameters.local_addr
         self._lease_seconds = NODE_LEASE_FACTOR * self._options.lease_seconds
         self._adapter_variables = [name for name in ADAPTER_VARIABLES if name not in os.environ]
         self._agent: Agent | None = None
         self._session: Session | None = None
+        self._presence: Presence | None = None
         self._script = Script()
         self._has_replicas = False
         self._was_spare = False
@@ -121,24 +126,38 @@ class Handler(RendezvousHandler):
         """Leave, and no more: the agent also calls this after a failure, which must not end the others' run."""
         if self._session:
             self._session.close()
+        if self._presence:
+            self._presence.close()
         return True
 
+    def _connect(self) -> tuple[Board, Presence]:
+        access = discover(self._launch.access, may_ask=True)
+        etcd = Etcd(access)
+        hub = Hub(access, etcd.endpoint) if etcd.has_hub() else None
+        presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
+        board = Board(etcd, self._launch.rdzv_id)
+        presence.stand_by()
+        note_as_used(access)
+        os.environ.pop("RDZV_TOKEN", None)  # the workers have no need of it, and might log their environment
+        self._launch = self._launch.model_copy(update={"access": access})
+        self._launch.export()
+        return board, presence
+
     def _enter(self) -> Session:
-        launch, etcd = self._launch, Etcd(self._launch.access)
-        board = connect(etcd, launch.rdzv_id, self._on_wait)
+        board, presence = patiently(self._connect, lambda error: self._on_wait(decisions.Wait(str(error))))
+        launch = self._launch
+        self._presence = presence
         agent = self._agent = Agent.calling()
         if agent:
             self._script = Script.of(agent.spec.args)
-        member = Member(
-            id=launch.node,
-            node=launch.node,
-            name=socket.gethostname(),
-            address=addresses.own_address(etcd.endpoint.host),
-            min_nodes=launch.min_nodes,
-            max_nodes=launch.max_nodes,
-            workers=agent.spec.local_world_size if agent else 1,
-            node_rank=agent.node_rank if agent else 0,
-            script=self._script.name,
+        member = presence.member.model_copy(
+            update={
+                "min_nodes": launch.min_nodes,
+                "max_nodes": launch.max_nodes,
+                "workers": agent.spec.local_world_size if agent else 1,
+                "node_rank": agent.node_rank if agent else 0,
+                "script": self._script.name,
+            }
         )
         for other in list(board.view("nodes").members.values())[:1]:
             if (other.min_nodes, other.max_nodes) != (member.min_nodes, member.max_nodes):
@@ -162,6 +181,7 @@ class Handler(RendezvousHandler):
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
+        warn_of_obstacles(session, generation, is_moot=self._notice_replicas)
         return self._result(SpaceStore(space), rank, workers, address, offers[0]["address"], offers[0]["port"])
 
     def _result(

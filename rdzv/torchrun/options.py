@@ -5,8 +5,6 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
-from rdzv.access import Access
-from rdzv.addresses import parse_endpoints
 from rdzv.console import say
 from rdzv.errors import RdzvError
 
@@ -29,12 +27,3 @@ class Options(BaseModel, frozen=True):
         except ValidationError as error:
             first = error.errors()[0]
             raise RdzvError(f"--rdzv_conf {first['loc'][0]}={first['input']}: {first['msg']}.") from error
-
-    def access(self, endpoints: str) -> Access:
-        return Access(
-            endpoints=parse_endpoints(endpoints),
-            protocol="https" if endpoints.startswith("https://") else self.protocol,
-            cacert=self.cacert,
-            cert=self.cert,
-            key=self.key,
-        )

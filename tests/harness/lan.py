@@ -5,6 +5,8 @@ import shutil
 import subprocess
 from functools import cache
 
+from tests.harness import tools
+
 
 def run(*command):
     subprocess.run(command, check=True, capture_output=True)
@@ -28,8 +30,16 @@ class Lan:
         run("ip", "netns", "add", self.switch)
         run("ip", "-n", self.switch, "link", "add", "bridge", "up", "type", "bridge")
 
-    def plug_in(self):
+    def plug_in(self, behind_nat=False):
         self.ports.append(Port(self.switch, len(self.ports) + 1))
+        if behind_nat:
+            router = self.ports[-1]
+            run("ip", "-n", router.namespace, "link", "add", "bridge", "up", "type", "bridge")
+            run("ip", "-n", router.namespace, "address", "add", "172.20.0.1/24", "dev", "bridge")
+            router.inside("sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward")
+            router.filter("type nat hook postrouting priority 100; oifname lan0 masquerade")
+            self.ports.append(Port(router.namespace, len(self.ports) + 1, network="172.20.0"))
+            run("ip", "-n", self.ports[-1].namespace, "route", "add", "default", "via", "172.20.0.1")
         return self.ports[-1]
 
     def close(self):
@@ -40,9 +50,9 @@ class Lan:
 class Port:
     """One host's place on the LAN."""
 
-    def __init__(self, switch, number):
+    def __init__(self, switch, number, network="10.77.0"):
         self.namespace = f"{switch}-{number}"
-        self.address = f"10.77.0.{number}"
+        self.address = f"{network}.{number}"
         self._switch, self._name = switch, f"port{number}"
         run("ip", "netns", "add", self.namespace)
         run("ip", "-n", switch, "link", "add", self._name, "type", "veth", "peer", "lan0", "netns", self.namespace)
@@ -63,6 +73,26 @@ class Port:
 
     def pass_packets_to(self, other):
         self._ip("neighbour", "delete", other.address, "dev", "lan0")
+
+    def drop_inbound(self, verdict="drop"):
+        """As a PC's firewall does: answers to its own connections still come in."""
+        self.filter(f"type filter hook input priority 0; iifname lan0 tcp flags syn / syn,ack {verdict}")
+
+    def allow_inbound(self):
+        self.inside("nft", "flush", "ruleset")
+
+    def add_useless_adapter(self):
+        """As a VPN's or a virtual machine's, it holds the default route and leads nowhere."""
+        self._ip("link", "add", "vpn0", "up", "type", "veth", "peer", "vpn1")
+        self._ip("link", "set", "vpn1", "up")
+        self._ip("address", "add", "10.8.0.2/24", "dev", "vpn0")
+        self._ip("route", "add", "default", "via", "10.8.0.1")
+
+    def filter(self, chain):
+        self.inside(tools.from_debian("nft", "nftables"), f"table ip test {{ chain only {{ {chain}; }}; }}")
+
+    def inside(self, *command):
+        run("ip", "netns", "exec", self.namespace, *command)
 
     def limit(self, rate):
         shaping = ["tbf", "rate", rate, "burst", "72k", "latency", "50ms"]

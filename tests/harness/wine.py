@@ -62,14 +62,23 @@ class Wine:
         if not stamp.exists():
             self._build()
             stamp.touch()
-        # Started here, so that the server and Windows' services belong to no test's process.
-        self._quietly("wineserver", "--persistent")
-        self._quietly("wine", "wineboot")
+        self._namespace = "none yet"
+
+    def boot(self, namespace):
+        """Wine's server opens all sockets, so it must be in the PC's network. It belongs to no test's process."""
+        if namespace != self._namespace:
+            self._shut_down()
+            self._namespace, enter = namespace, ["ip", "netns", "exec", namespace] if namespace else []
+            self._quietly(*enter, "wineserver", "--persistent")
+            self._quietly(*enter, "wine", "wineboot")
 
     def close(self):
+        self._shut_down()
+        self._lock.lock.release()
+
+    def _shut_down(self):
         self._quietly("wineserver", "--kill")
         self._quietly("wineserver", "--wait")
-        self._lock.lock.release()
 
     def copy_project(self, target):
         for name in ("rdzv", "train", "conf", "scripts"):
@@ -134,10 +143,13 @@ class WindowsPC(Machine):
     def __init__(self, lab, name, wine):
         super().__init__(lab, name)
         self.wine = wine
+        self.folder_from_inside = self.folder  # Wine's server opens the files, and sees the disk as we do
+        wine.boot(self.port.namespace if self.port else None)
         self.launcher = wine.python.with_name("torchrun.exe")
 
     def start(self, *command, env=None):
         python = {"PYTHONPATH": f"Z:{ROOT};Z:{STARTUP}", "PYTHONUNBUFFERED": None}
+        python["RDZV_HOME"] = f"Z:{self.lab.home}"
         return super().start(*PIPED, *command, env=self.wine.environment | python | (env or {}))
 
     def python(self, *arguments, env=None):

@@ -1,4 +1,7 @@
-"""The installer's last step: two workers, here as threads, sum a tensor of this machine's device over Gloo."""
+"""Tries torch: two workers, here as threads, sum a tensor of this machine's device over Gloo.
+
+The installer and the doctor run this in a process of its own, as a broken torch can hang or crash.
+"""
 
 import sys
 import tempfile

@@ -1,0 +1,113 @@
+"""One visit: every check in order, each with a deadline."""
+
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import closing
+
+from rdzv.access import Access, unreachable
+from rdzv.console import Waiting
+from rdzv.doctor import machine
+from rdzv.doctor.coordinator import etcd_checks, hub_checks
+from rdzv.doctor.links import link_checks, links_of, version_checks
+from rdzv.doctor.results import Check, Health, Link, failed, passed, warning
+from rdzv.errors import NotPaired, RdzvError
+from rdzv.etcd import Etcd
+from rdzv.hub.client import Hub
+from rdzv.hub.messages import Greeting
+from rdzv.membership.session import new_id
+from rdzv.network.presence import Presence
+from rdzv.pairing.discovery import discover, given_access
+from rdzv.threads import in_background
+from rdzv.versions import versions
+
+CONNECT_SECONDS = 10  # resolving a name has no timeout of its own
+GATHERING_SECONDS = 3  # for doctors that were started together
+LONGEST_GATHERING_SECONDS = 600
+
+
+def check_health(endpoint: str | None = None, *, nodes: int = 0, rdzv_conf: str = "") -> Health:
+    """Check this machine, the coordinator at `endpoint`, and the links between the PCs that are on it.
+
+    Those are the nodes of its live runs, and the PCs on which this is running. With `nodes`, wait for so many.
+    """
+    torch = in_background(machine.torch, "rdzv-torch")
+    visit = _Visit(nodes, torch)
+    checks: list[Check] = []
+    try:
+        checks.extend(visit.checks(given_access(endpoint, rdzv_conf)))
+    except RdzvError as error:
+        checks.append(failed(visit.stage, *str(error).split("\n", 1)))
+    own = [machine.python(), torch.result(), machine.own_disk(), machine.host_name()]
+    return Health(checks=own + checks, links=visit.links)
+
+
+class _Visit:
+    def __init__(self, nodes: int, torch: Future[Check]) -> None:
+        self._nodes = nodes
+        self._torch = torch
+        self.stage = "etcd"  # what an error is put down to
+        self.links: list[Link] = []
+
+    def checks(self, given: Access) -> Iterator[Check]:
+        try:
+            etcd = Etcd(in_background(lambda: discover(given), "rdzv-discover").result(CONNECT_SECONDS))
+        except TimeoutError as error:
+            raise unreachable("etcd", given.endpoints[0], error) from error
+        except NotPaired:
+            self.stage = "pairing"
+            raise
+        yield _security(etcd.access)
+        of_etcd = etcd_checks(etcd)
+        yield from of_etcd
+        if any(check.state == "failed" for check in of_etcd):
+            return
+        self.stage = "hub"
+        hub = Hub(etcd.access, etcd.endpoint) if etcd.has_hub() else None
+        greeting = hub.greet() if hub else None
+        yield from hub_checks(hub.endpoint if hub else etcd.endpoint, greeting)
+        self.stage = "address"
+        with closing(Presence(etcd, new_id(), hub, greeting)) as presence:
+            yield machine.address(presence.member, greeting.seen_as if greeting else None)
+            self.stage = "links"
+            yield from self._survey(presence, greeting)
+
+    def _survey(self, presence: Presence, greeting: Greeting | None) -> Iterator[Check]:
+        surveys, started, waiting = presence.surveys, time.monotonic(), Waiting()
+        if presence.member.place.route != "on the coordinator":
+            presence.stand_by()
+        self._torch.result()  # which would slow the timing down
+
+        def gathered() -> int:
+            return max(len(surveys.present()), len(survey.members) if (survey := surveys.fresh()) else 0)
+
+        while (waited := time.monotonic() - started) < GATHERING_SECONDS or gathered() < self._nodes:
+            if waited > LONGEST_GATHERING_SECONDS:
+                yield failed("links", f"only {gathered()} of {self._nodes} PCs came", "Run this on each of them.")
+                break
+            if gathered() < self._nodes:
+                waiting.because(f"{gathered()} of {self._nodes} PCs are here. Run the same command on the others.")
+            time.sleep(0.1)
+        names = {member.id: member.name for member in surveys.present()}
+        survey = surveys.conduct()
+        findings = surveys.findings(survey)
+        everyone = list(findings.values())
+        self.links = links_of(everyone)
+        machines = {each.member.name: each.member.identity.adjustable for each in everyone}
+        yield from version_checks(
+            machines or {socket.gethostname(): versions()}, greeting.versions if greeting else None
+        )
+        yield from link_checks(everyone, [name for id_, name in names.items() if id_ not in findings], bool(greeting))
+        if later := surveys.fresh():
+            surveys.wait_for(later)  # another doctor may need our door
+
+
+def _security(access: Access) -> Check:
+    if access.server_name:
+        return passed("pairing", "this machine is paired, and talks to the coordinator over mutual TLS")
+    if access.protocol == "https":
+        return passed("pairing", "TLS, with your own certificates")
+    return warning(
+        "pairing", "none: anyone on this network can read and change the runs", "`make etcd` without --open is closed."
+    )

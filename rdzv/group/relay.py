@@ -1,0 +1,126 @@
+"""A group whose operations pass through the hub, over connections that the workers open."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import torch
+import urllib3
+
+from rdzv.access import NETWORK_ERRORS
+from rdzv.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.group.base import OPERATION_TIMEOUT, Group
+from rdzv.group.staging import Staged
+from rdzv.group.waiting import POLL_SECONDS, Check
+from rdzv.hub.client import Hub
+from rdzv.hub.frames import DONE, EVERYONE, PIECE_BYTES, Header
+
+_SECONDS = OPERATION_TIMEOUT.total_seconds()
+
+
+@dataclass(frozen=True)
+class _Operation:
+    header: Header
+    staged: Staged
+    done: threading.Event = field(default_factory=threading.Event)
+
+    def pieces(self) -> Iterator[memoryview]:
+        if self.header.size:
+            whole = self.staged.host().detach().view(-1).view(torch.uint8).numpy().data
+            yield from (whole[at : at + PIECE_BYTES] for at in range(0, len(whole), PIECE_BYTES))
+
+
+class RelayGroup(Group):
+    """One thread sends and one receives, so both directions of the link are at work.
+
+    A result overwrites its tensor piece by piece. That is safe, as each piece has left before its sum can arrive.
+    """
+
+    is_direct = False
+
+    def __init__(self, hub: Hub, room: str, rank: int, nodes: list[str], check: Check) -> None:
+        super().__init__(rank, nodes)
+        self._hub = hub
+        self._path = f"relay/{room}/{self.size}/{rank}"
+        self._check = check
+        self._pending: list[_Operation] = []
+        self._to_send: SimpleQueue[_Operation | None] = SimpleQueue()
+        self._to_receive: SimpleQueue[_Operation | None] = SimpleQueue()
+        self._results: urllib3.BaseHTTPResponse | None = None
+        self._failure: RdzvError | GenerationBroken | None = None
+        for work in (self._send, self._receive):
+            threading.Thread(target=self._run, args=[work], name="rdzv-relay", daemon=True).start()
+
+    def start_sum(self, tensor: torch.Tensor) -> None:
+        self._start(tensor, str(tensor.dtype).removeprefix("torch."), EVERYONE, EVERYONE)
+
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        self._start(tensor, "uint8", source, EVERYONE)
+
+    def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
+        self._start(tensor, "uint8", source, target)
+
+    def flush(self) -> None:
+        for operation in self._pending:
+            operation.staged.wait()
+
+    def wait(self) -> None:
+        self.flush()
+        started = time.monotonic()
+        for operation in self._pending:
+            while not operation.done.wait(POLL_SECONDS):
+                if self._failure:
+                    raise self._failure
+                self._check(time.monotonic() - started)
+            if operation.header.takes(self.rank):
+                operation.staged.start_copying_back()
+        self.flush()
+        self._pending.clear()
+
+    def close(self) -> None:
+        self._pending.clear()
+        self._to_send.put(None)
+        self._to_receive.put(None)
+        if results := self._results:
+            with suppress(OSError, ValueError, RuntimeError):
+                results.shutdown()
+
+    def _start(self, tensor: torch.Tensor, dtype: str, source: int, target: int) -> None:
+        header = Header(dtype, source, target, tensor.nbytes)
+        self._pending.append(_Operation(header, Staged(tensor, fill=header.gives(self.rank))))
+        self._to_send.put(self._pending[-1])
+        self._to_receive.put(self._pending[-1])
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (Unreachable, EOFError, *NETWORK_ERRORS):
+            self._failure = GenerationBroken("the relay lost a worker, or the coordinator")
+        except RdzvError as refusal:
+            self._failure = refusal
+
+    def _send(self) -> None:
+        def stream() -> Iterator[bytes | memoryview]:
+            while operation := self._to_send.get():
+                yield operation.header.pack()
+                yield from operation.pieces() if operation.header.gives(self.rank) else ()
+
+        self._hub.stream("PUT", self._path, _SECONDS, stream()).close()
+
+    def _receive(self) -> None:
+        with self._hub.stream("GET", self._path, _SECONDS) as results:
+            self._results = results
+
+            def read(size: int) -> bytes:
+                if len(data := results.read(size, decode_content=False)) < size:
+                    raise EOFError
+                return data
+
+            while operation := self._to_receive.get():
+                for piece in operation.pieces() if operation.header.takes(self.rank) else ():
+                    piece[:] = read(len(piece))
+                read(len(DONE))
+                operation.done.set()

@@ -1,0 +1,1 @@
+"""Whether one machine can reach another, and why not."""

@@ -1,0 +1,101 @@
+"""Why two machines cannot form a direct group, and what to do on their system. The doctor and the workers share it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rdzv.addresses import Endpoint, is_loopback
+from rdzv.membership.records import Member
+from rdzv.network.door import Failure
+from rdzv.network.place import System
+
+_MIRRORED = (
+    "put networkingMode=mirrored under [wsl2] in %UserProfile%\\.wslconfig. Then, in PowerShell as administrator:\n"
+    "  Set-NetFirewallHyperVVMSetting -Name '{40E0AC32-46A5-438A-A0B2-2B479E8F2E90}' -DefaultInboundAction Allow\n"
+    "  wsl --shutdown"
+)
+_LET_IN: dict[System, str] = {
+    "Windows": (
+        "mark the network as private (docs/windows.md). Then, as administrator, in the project's folder:\n"
+        '  $python = .venv\\Scripts\\python -c "import psutil; print(psutil.Process().exe())"\n'
+        "  New-NetFirewallRule -DisplayName rdzv -Program $python -Direction Inbound -Protocol TCP -Profile Private "
+        "-RemoteAddress LocalSubnet -Action Allow"
+    ),
+    "WSL2": _MIRRORED,
+    "macOS": (
+        "allow Python in System Settings > Network > Firewall > Options, "
+        "and your terminal in Privacy & Security > Local Network."
+    ),
+    "Linux": "let the other PCs in on every TCP port; with ufw: sudo ufw allow from SOURCE",
+}
+
+
+class Cause(NamedTuple):
+    what: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.what}.\n{self.fix}"
+
+
+def door_of(peer: Member, me: Member, coordinator_host: str) -> Endpoint:
+    """A member on the coordinator's machine knows itself only as loopback."""
+    on_coordinator = is_loopback(peer.address) and not is_loopback(me.address) and peer.place.route != "tunnel"
+    return Endpoint(coordinator_host if on_coordinator else peer.address, peer.port)
+
+
+def causes(members: Sequence[Member], failures: Sequence[Mapping[str, Failure]]) -> list[Cause]:
+    """`failures` has, for each member, those that it could not reach. One cause stands for all pairs with its fix."""
+    found: dict[str, Cause] = {}
+    for source, unreached in zip(members, failures, strict=True):
+        for target in members:
+            if target.id in unreached:
+                why, fix = _explain(source, target, unreached[target.id])
+                found.setdefault(why, Cause(f"{source.name} cannot reach {target.name}, as {why}", fix))
+    return list(found.values())
+
+
+def mixed_systems(members: Sequence[Member]) -> Cause | None:
+    first = members[0]
+    for other in members:
+        if other.place.gloo_kind != first.place.gloo_kind:
+            systems = f"{first.name} runs {first.place.system} and {other.name} runs {other.place.system}"
+            fix = "Use one system on all nodes. WSL2 makes a Windows PC a Linux one (docs/windows.md)."
+            return Cause(f"{systems}, which Gloo cannot join", fix)
+    return None
+
+
+def out_of_nat(member: Member) -> str:
+    if member.place.system == "WSL2":
+        return f"On {member.name}, {_MIRRORED}"
+    return (
+        f"Connect {member.name} to the Mac's own router. "
+        "For a virtual machine, use bridged networking; for Docker, --network host."
+    )
+
+
+def _explain(source: Member, target: Member, failure: Failure) -> tuple[str, str]:
+    for member in (target, source):
+        if member.place.route == "tunnel":
+            fix = f"Put {member.name} on the others' network, and give it the Mac's own address as --rdzv_endpoint."
+            return f"{member.name} comes in through a forwarded port", fix
+    name, address = target.name, target.address
+    if target.place.route == "set by hand":
+        fix = f"On {name}, unset RDZV_ADDRESS and leave out --local-addr."
+        return f"{name} was told to offer {address}, which is not its address towards the coordinator", fix
+    if target.place.route == "translated":
+        return f"{name} ({address}) is behind NAT", out_of_nat(target)
+    if failure == "no route" and not is_loopback(address):
+        fix = (
+            f"Put both on one network, and not a guest one. On {source.name}, turn off any VPN, or let it use the LAN."
+            + "\nOn a Mac, allow your terminal in Privacy & Security > Local Network."
+            * (source.place.system == "macOS")
+            + f"\nIf that is so, a firewall may be the cause. On {name}, {_let_in(target, source)}"
+        )
+        return f"{source.name} has no route to {address}", fix
+    verb = "refuses" if failure == "refused" else "drops"
+    isolation = "If it has no firewall, turn off the router's client isolation, and any VPN."
+    return f"a firewall {verb} connections to {name} ({address})", f"On {name}, {_let_in(target, source)}\n{isolation}"
+
+
+def _let_in(target: Member, source: Member) -> str:
+    return _LET_IN[target.place.system].replace("SOURCE", source.address)

@@ -1,0 +1,148 @@
+"""Who reaches whom. Every node, and every doctor while it runs, stands by on one board, whatever its run.
+
+A survey is a generation on that board. Each of its members knocks at the others' doors, times its links when its
+turn comes, and leaves its findings.
+"""
+
+import threading
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from pydantic import BaseModel
+
+from rdzv.access import NETWORK_ERRORS
+from rdzv.errors import RdzvError
+from rdzv.etcd import Etcd
+from rdzv.hub.client import Hub
+from rdzv.membership.board import Board
+from rdzv.membership.records import Generation, Member
+from rdzv.membership.session import POLL_SECONDS, Session, new_id
+from rdzv.network.causes import door_of
+from rdzv.network.door import Reply, knock, speed_of
+from rdzv.threads import in_background
+
+BOARD_ID = "/survey"  # no run can have this name
+HUB = "hub"  # in the place of a member's id
+LEASE_SECONDS = 5
+KNOCK_SECONDS = 2.5
+FINDINGS_LAST_SECONDS = 60
+
+
+class Findings(BaseModel):
+    member: Member
+    replies: dict[str, Reply]
+
+
+def knock_at_all(me: Member, peers: Sequence[Member], coordinator_host: str) -> dict[str, Reply]:
+    calls = {peer.id: partial(knock, peer.id, door_of(peer, me, coordinator_host), KNOCK_SECONDS) for peer in peers}
+    running = {id_: in_background(call, "rdzv-knock") for id_, call in calls.items() if id_ != me.id}
+    return {id_: future.result() for id_, future in running.items()}
+
+
+class Surveys:
+    def __init__(self, etcd: Etcd) -> None:
+        self.board = Board(etcd, BOARD_ID)
+        self._outdated = self.board.view("nodes").generation
+
+    def present(self) -> list[Member]:
+        """One for each machine: a doctor may run beside a node."""
+        members = reversed(self.board.view("nodes").members.values())
+        return sorted({(each.name, each.address): each for each in members}.values(), key=lambda each: each.name)
+
+    def fresh(self) -> Generation | None:
+        """The latest survey, if it began after we came."""
+        latest = self.board.view("nodes").generation
+        return None if latest == self._outdated else latest
+
+    def findings(self, survey: Generation) -> dict[str, Findings]:
+        entries = {id_: self.board.entry(_key(survey, id_)) for id_ in survey.members}
+        return {id_: Findings.model_validate_json(entry.value) for id_, entry in entries.items() if entry}
+
+    def awaited(self, survey: Generation) -> list[str]:
+        here = self.board.view("nodes").members
+        return [id_ for id_ in survey.members if id_ in here and not self.board.entry(_key(survey, id_))]
+
+    def conduct(self) -> Generation:
+        """A survey of those present. Doctors that run at the same time share one, so as not to crowd the links."""
+        wanted = tuple(member.id for member in self.present())
+        if (running := self.fresh()) and not set(wanted) <= set(running.members):
+            self.wait_for(running)
+        deadline = time.monotonic() + LEASE_SECONDS
+        while not ((survey := self.fresh()) and set(wanted) <= set(survey.members)):
+            if time.monotonic() > deadline:
+                raise RdzvError("etcd did not take the survey.\nTry again.")
+            self.board.replace("nodes", self.board.view("nodes"), Generation(id=new_id(), parent=None, members=wanted))
+            self.wait_until(lambda: bool((shown := self.fresh()) and set(wanted) <= set(shown.members)), 1)
+        self.wait_for(survey)
+        return survey
+
+    def wait_for(self, survey: Generation) -> None:
+        self.wait_until(lambda: not self.awaited(survey), _patience(survey, len(survey.members)))
+
+    def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+
+class Surveyor:
+    """Takes part in every survey that names `me`, whose door must be open."""
+
+    def __init__(self, surveys: Surveys, me: Member, hub: Hub | None) -> None:
+        self._surveys = surveys
+        self._me = me
+        self._hub = hub
+        self._session = Session(surveys.board, "nodes", me, LEASE_SECONDS)
+        self._closed = threading.Event()
+        threading.Thread(target=self._stand_by, name="rdzv-surveyor", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._session.close()
+
+    def _stand_by(self) -> None:
+        last = None
+        while not self._closed.is_set():
+            if (survey := self._surveys.fresh()) and survey != last and self._me.id in survey.members:
+                last = survey
+                with suppress(RdzvError):
+                    self._take_part(survey)
+            self._surveys.board.wait_for_change(1)
+
+    def _take_part(self, survey: Generation) -> None:
+        board, me, seconds = self._surveys.board, self._me, _timing_seconds(survey)
+        peers = {id_: member for id_, member in self._session.view.members.items() if id_ in survey.members}
+        replies = knock_at_all(me, list(peers.values()), board.etcd.endpoint.host)
+        turn = survey.members.index(me.id)
+        self._surveys.wait_until(lambda: self._surveys.awaited(survey)[:1] == [me.id], _patience(survey, turn))
+        for id_ in [id_ for id_, reply in replies.items() if not reply.failure]:
+            timed = knock(id_, door_of(peers[id_], me, board.etcd.endpoint.host), KNOCK_SECONDS, seconds)
+            replies[id_] = replies[id_] if timed.failure else timed
+        if self._hub:
+            replies[HUB] = _time_hub(self._hub, seconds)
+        findings = Findings(member=me, replies=replies).model_dump_json().encode()
+        board.etcd.put(board.prefix + _key(survey, me.id), findings, board.etcd.grant(FINDINGS_LAST_SECONDS))
+
+
+def _time_hub(hub: Hub, seconds: float) -> Reply:
+    try:
+        round_trip = min(timeit.repeat(hub.greet, number=1, repeat=3))
+        with hub.stream("GET", "zeros", KNOCK_SECONDS) as zeros:
+            return Reply(None, None, round_trip, speed_of(zeros.read, seconds))
+    except (RdzvError, *NETWORK_ERRORS):
+        return Reply("silent")
+
+
+def _timing_seconds(survey: Generation) -> float:
+    return min(0.3, 8 / max(1, len(survey.members)) ** 2)
+
+
+def _patience(survey: Generation, turns: int) -> float:
+    return 2 * KNOCK_SECONDS + turns * (1 + len(survey.members) * _timing_seconds(survey))
+
+
+def _key(survey: Generation, member_id: str) -> str:
+    return f"findings/{survey.id}/{member_id}"

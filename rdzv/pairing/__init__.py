@@ -1,0 +1,1 @@
+"""Mutual TLS between the coordinator and its owner's machines. docs/security.md has the protocol."""

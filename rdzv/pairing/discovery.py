@@ -1,0 +1,76 @@
+"""From an address to credentials, so that one torchrun line serves a closed coordinator and an open etcd."""
+
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from rdzv.access import Access, unreachable
+from rdzv.addresses import LOOPBACK, Endpoint
+from rdzv.errors import RdzvError, Unreachable
+from rdzv.etcd import TIMEOUT_SECONDS
+from rdzv.files import replacing
+from rdzv.hub.client import ask_as_stranger
+from rdzv.layout import home
+from rdzv.pairing.keyring import Pairing
+
+
+def given_access(endpoints: str | None, rdzv_conf: str = "") -> Access:
+    """For a command of ours. By default, the coordinator that this machine last used, or else one on this machine."""
+    if not endpoints:
+        with suppress(OSError):
+            endpoints = _last_used().read_text(encoding="utf-8", errors="replace")
+    pairs = dict(pair.strip().partition("=")[::2] for pair in rdzv_conf.split(",") if pair.strip())
+    return Access.of(endpoints or "", pairs)
+
+
+def note_as_used(access: Access) -> None:
+    """Not one on this machine, such as the demo's."""
+    if access.endpoints[0].host not in (LOOPBACK, "localhost"):
+        with suppress(OSError), replacing(_last_used()) as scratch:
+            scratch.write_text(",".join(map(str, access.endpoints)), encoding="utf-8")
+
+
+def discover(given: Access, may_ask: bool = False) -> Access:
+    """Pairs this machine if it must. With `may_ask`, the user is asked for a code that RDZV_TOKEN does not give."""
+    if given.protocol == "https":
+        return given
+    failures = []
+    for endpoint in given.endpoints:
+        try:
+            return given if _speaks_plain_http(endpoint) else _paired_access(endpoint, may_ask)
+        except Unreachable as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _speaks_plain_http(endpoint: Endpoint) -> bool:
+    try:
+        with socket.create_connection(endpoint, TIMEOUT_SECONDS) as connection:
+            with suppress(ConnectionError):  # which is how TLS may say no
+                connection.sendall(b"GET /version HTTP/1.0\r\n\r\n")
+                reply = connection.recv(256)
+                return reply.startswith(b"HTTP/") and b"HTTPS" not in reply
+            return False
+    except OSError as error:
+        raise unreachable("etcd", endpoint, error) from error
+
+
+def _paired_access(etcd: Endpoint, may_ask: bool) -> Access:
+    try:
+        pairing = Pairing(ask_as_stranger(etcd).decode(errors="replace"))
+    except Unreachable as error:
+        own = f'If {etcd} is a TLS etcd of your own, add --rdzv_conf "protocol=https,cacert=FILE,cert=FILE,key=FILE".'
+        raise Unreachable(f"{error}\n{own}") from error
+    if not pairing.authority.startswith("-----BEGIN CERTIFICATE-----"):
+        raise RdzvError(f"What answers at {etcd} is not a coordinator. Use the address that `make etcd` prints.")
+    if not pairing.access((etcd,)):
+        from rdzv.pairing.applicant import pair  # loads cryptography, which a paired machine can spare
+
+        pair(pairing, etcd, may_ask)
+    if access := pairing.access((etcd,)):
+        return access
+    raise RdzvError(f"The pairing in {pairing.folder} cannot be read. Remove that folder, and try again.")
+
+
+def _last_used() -> Path:
+    return home() / "endpoint"

@@ -1,0 +1,126 @@
+"""The doctor on one machine, and its reasoning. tests/test_networks.py has it on a LAN."""
+
+import json
+import os
+
+import pytest
+
+import rdzv
+from rdzv.doctor import machine
+from rdzv.doctor.links import version_checks
+from rdzv.doctor.report import show
+from rdzv.doctor.results import Link, failed, passed
+from rdzv.errors import Unreachable
+from rdzv.etcd import Etcd
+from rdzv.hub.messages import Greeting
+from rdzv.membership.records import Member
+from rdzv.network.causes import causes, mixed_systems
+from rdzv.network.place import Place, locate
+
+
+@pytest.fixture
+def examine(lab, monkeypatch):
+    """Gives the checks that did not pass. torch's trial takes seconds, and has its own test."""
+    monkeypatch.setenv("RDZV_HOME", str(lab.home))
+    monkeypatch.setattr(machine, "torch", lambda: passed("torch", ""))
+    monkeypatch.setattr("rdzv.doctor.examine.GATHERING_SECONDS", 0)
+
+    def examine(state="failed", endpoint=None):
+        health = rdzv.check_health(endpoint or lab.endpoint)
+        return {check.name: f"{check.detail} {check.fix}" for check in health.checks if check.state == state}
+
+    return examine
+
+
+def test_it_tells_a_coordinator_that_is_missing_well_frozen_or_strange(lab, examine, monkeypatch):
+    assert "Is `make etcd` running" in examine()["etcd"]
+    assert "is not an address" in examine(endpoint="MAC_IP:2379")["etcd"]
+    lab.serve()
+    assert examine() == {}
+    assert {"pairing", "etcd", "etcd write", "round trip", "hub", "address", "versions"} <= examine("ok").keys()
+    lab.coordinator.children("etcd")[0].suspend()
+    assert "timed out" in examine()["etcd"]
+    lab.coordinator.thaw()
+    monkeypatch.setenv("RDZV_ADDRESS", "10.9.9.9")
+    assert "is not an address of this machine" in examine()["address"]
+    monkeypatch.setenv("RDZV_HOME", str(lab.folder / "own"))
+    assert "rdzv pair" in examine()["pairing"]
+
+
+def test_it_finds_an_open_etcd_that_is_full(lab, examine):
+    lab.etcd_by_hand("--quota-backend-bytes=100000").expect("serving")
+    assert {"pairing", "hub"} <= examine("warning").keys()
+    assert examine("ok")["etcd v2 API"].startswith("off")
+    with pytest.raises(Unreachable, match="space exceeded"):
+        Etcd(lab.access()).put("large", bytes(200_000))
+    failures = examine()
+    assert "NOSPACE" in failures["etcd alarms"]
+    assert "etcd write" in failures
+
+
+def test_it_sees_the_v2_api(lab, examine):
+    has_it = "v2 API on" in lab.serve("--open").output
+    assert examine("ok")["etcd v2 API"].startswith("on" if has_it else "off")
+
+
+@pytest.mark.slow
+def test_a_broken_torch_fails_with_json_and_an_exit_code(lab):
+    lab.serve()
+    (lab.mac.folder / "torch.py").write_text("raise OSError('no such library')")
+    health = json.loads(
+        lab.mac.rdzv("doctor", "--json", env={"PYTHONPATH": f"{lab.mac.folder}:{os.environ['PYTHONPATH']}"}).wait(1)
+    )
+    ((name, detail, fix),) = [
+        (each["name"], each["detail"], each["fix"]) for each in health["checks"] if each["state"] == "failed"
+    ]
+    assert (health["ok"], name) == (False, "torch")
+    assert "no such library" in detail
+    assert "install.py" in fix
+
+
+def member(name, system="Linux", route="plain"):
+    return Member(id=name, node=name, name=name, address="10.0.0.2", place=Place(system=system, route=route))
+
+
+@pytest.mark.parametrize(
+    ("system", "route", "failure", "words"),
+    [
+        ("Windows", "plain", "silent", "New-NetFirewallRule"),
+        ("macOS", "plain", "refused", "System Settings > Network > Firewall"),
+        ("WSL2", "translated", "silent", "networkingMode=mirrored"),
+        ("WSL2", "plain", "silent", "Set-NetFirewallHyperVVMSetting"),
+        ("Linux", "set by hand", "no route", "unset RDZV_ADDRESS"),
+        ("Linux", "plain", "no route", "turn off any VPN"),
+    ],
+)
+def test_each_system_gets_its_own_fix(system, route, failure, words):
+    (cause,) = causes([member("a"), member("b", system, route)], [{"b": failure}, {}])
+    assert cause.what.startswith("a cannot reach b")
+    assert words in cause.fix
+
+
+def test_wsl2_is_linux_to_gloo_and_an_override_is_noticed(monkeypatch):
+    assert not mixed_systems([member("a"), member("b", "WSL2")])
+    assert mixed_systems([member("a", "macOS"), member("b", "Windows")])
+    greeting = Greeting(name="mac", seen_as="10.0.0.2", free_bytes=0, versions={})
+    monkeypatch.setenv("RDZV_ADDRESS", "set")
+    assert [locate(address, greeting).route for address in ("10.0.0.2", "10.8.0.2")] == ["plain", "set by hand"]
+
+
+def test_only_a_difference_in_the_nodes_code_is_a_failure():
+    def states(a, b, mac):
+        return [check.state for check in version_checks({"a": a, "b": b}, mac)]
+
+    one, other = {"rdzv": "1", "torch": "1"}, {"rdzv": "2", "torch": "1"}
+    assert states(one, one, one | {"torch": "none"}) == ["ok"]
+    assert states(one, one | {"torch": "2"}, other) == ["warning", "warning"]
+    assert states(one, other, one) == ["failed"]
+    assert [machine.disk("disk", free, "").state for free in (1e7, 1e9, 1e11)] == ["failed", "warning", "ok"]
+
+
+def test_a_name_is_no_markup(capsys):
+    name = "[/bold]"
+    show(rdzv.Health(checks=[failed("links", f"{name}\x1b")], links=[Link(source=name, target="b", reached=False)]))
+    output = capsys.readouterr().out
+    assert output.count(name) == 3
+    assert "\x1b" not in output

@@ -1,0 +1,129 @@
+"""Awkward home networks. In each, a run reaches the undisturbed weights, and the doctor names the cause."""
+
+import json
+import re
+
+import pytest
+
+from tests.harness.processes import until
+from tests.workload.checker import check
+from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.run import Run, saved_step
+
+pytestmark = pytest.mark.slow
+
+LONG = Job(steps=1500, eval_every=500)
+
+
+def diagnosis(process, code):
+    """The checks, as text, and the links."""
+    output = process.wait(code)
+    health = json.loads(output[output.index("{") :])
+    assert health["ok"] == (code == 0)
+    text = "\n".join("{state} {name}: {detail} {fix}".format(**each) for each in health["checks"])
+    return text, {(each["source"], each["target"]): each for each in health["links"]}
+
+
+def test_a_firewall_nat_and_a_tunnel_each_bring_the_relay_and_its_reason(lan):
+    run = Run(lan, "a", job=LONG)
+    (a,) = run.machines
+    walled, hidden, far = lan.machine("walled"), lan.machine("hidden", behind_nat=True), lan.machine("far")
+    walled.port.drop_inbound()
+    far.dig_tunnel()
+    cases = {
+        hidden: r"a cannot reach hidden, as hidden \(172.20.0.\d\) is behind NAT",
+        far: "a cannot reach far, as far comes in through a forwarded port",
+        walled: r"(?s)a cannot reach walled, as a firewall drops connections to walled.*ufw allow from 10.77.0.2",
+    }
+    for pc, cause in cases.items():
+        run.start(pc)
+        trains(pc, workers=2)
+        text, links = diagnosis(lan.mac.rdzv("doctor", "--json"), code=1)
+        assert re.search(cause, text), text
+        assert [links["a", pc.name]["reached"], links[pc.name, "a"]["reached"]] == [False, pc is not far]
+        assert links[pc.name, "the hub"]["mbit_per_second"] > 0
+        for node in (run.nodes[a], run.nodes[pc]):
+            assert re.search(cause, node.output), node.output
+        assert run.nodes[pc].count("Using the relay") == 1
+        if pc is not walled:
+            run.nodes[pc].ctrl_c()
+            assert "The others go on" in run.nodes[pc].wait("failure")
+    walled.port.allow_inbound()
+    run.nodes[walled].expect("Using Gloo")
+    run.finish(a, walled)
+
+
+def test_a_useless_default_route_and_a_loopback_host_name_do_no_harm(lan):
+    lan.serve()
+    vpn, debian, job = lan.machine("vpn"), lan.machine("debian"), Job()
+    vpn.port.add_useless_adapter()
+    vpn.port.limit("100mbit")
+    (debian.folder / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 debian\n")
+    first = vpn.rdzv("doctor", "--json", "--nodes=2")
+    first.expect("1 of 2 PCs are here")
+    second = debian.rdzv("doctor", "--nodes=2")
+    text, links = diagnosis(first, code=0)
+    assert f"{vpn.address} on lan0, as that leads to the coordinator. The default route is on vpn0" in text
+    assert "all 2 PCs reach each other" in text
+    assert "warning speed: debian receives from vpn" in text
+    assert links["debian", "vpn"]["mbit_per_second"] < 130  # no load can make a shaped link look faster than this
+    assert re.search(
+        r"(?s)debian resolves to 127.0.1.1.*\n debian +- +[\d.]+ ms, \d+ Mbit/s.*All is well", second.wait()
+    )
+    for node in [job.start(pc, nnodes=2) for pc in (vpn, debian)]:
+        assert "Using Gloo" in node.wait()
+    check(lan.mac.run_folder(), job)
+
+
+def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
+    for name in "ab":
+        lan.machine(name).port.drop_inbound("reject with tcp reset")
+    run = Run(lan, "ab", job=LONG, flags=["--max-restarts=1"])
+    a, b = run.machines
+    assert "a firewall refuses connections" in run.nodes[a].output
+    arm(b, "reduction")
+    run.nodes[b].expect("Caught up with the others")
+    for begin, end in [
+        (b.port.pull_cable, b.port.plug_cable),
+        (lambda: arm(b, "hang"), lambda: (b.folder / "release").write_text("yes")),
+    ]:
+        trains(b, workers=2)
+        begin()
+        trains(a, workers=1)
+        end()
+    run.nodes[a].expect("b hangs in its own code")
+    trains(b, workers=2)
+    lan.coordinator.freeze()
+    run.nodes[a].expect("No answer from etcd")
+    until(lambda: saved_step(a) >= commits(a)[-1].step, "the save")
+    lan.coordinator.thaw()
+    trains(b, workers=2)
+    run.finish(a, b)
+    assert len({commit.pid for commit in commits(a)}) == 1
+
+
+def test_without_a_hub_one_pc_goes_on_and_both_name_the_pair_at_fault(lan):
+    lan.etcd_by_hand()
+    job, a, b = Job(steps=500, eval_every=250), lan.machine("a"), lan.machine("b")
+    b.port.drop_inbound()
+    nodes = [job.start(a, pace=0.2)]
+    trains(a)
+    nodes.append(job.start(b))
+    for node in nodes:
+        node.expect("a cannot reach b, as a firewall drops")
+    nodes[1].expect("cannot work together")
+    trains(a, workers=1)
+    b.port.allow_inbound()
+    trains(b, workers=2)
+    full_speed(a)
+    for node in nodes:
+        node.wait()
+    check(a.run_folder(), job)
+
+
+def test_an_ordinary_script_that_cannot_connect_is_told_why(lan):
+    lan.serve()
+    a, b = lan.machine("a"), lan.machine("b")
+    b.port.drop_inbound()
+    nodes = [pc.torchrun("--no-python", "sleep", "600", nnodes=2) for pc in (a, b)]
+    nodes[0].expect("its group cannot form: a cannot reach b, as a firewall drops")

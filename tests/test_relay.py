@@ -1,0 +1,82 @@
+"""The relay's operations, on threads against a real hub. tests/test_networks.py trains through it."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from rdzv.errors import GenerationBroken
+from rdzv.group.relay import RelayGroup
+from rdzv.group.transfer import broadcast_tensors
+from rdzv.hub.client import Hub
+from rdzv.hub.frames import ITEM_BYTES, PIECE_BYTES
+from rdzv.hub.relay import MOST_ROOMS
+
+
+@pytest.fixture
+def on_three(lab):
+    lab.serve()
+    hub = Hub(access := lab.access(), access.endpoints[0])
+
+    def give_up(seconds):
+        assert seconds < 60
+
+    def run(work):
+        room = secrets.token_hex(6)
+
+        def start(rank):
+            group = RelayGroup(hub, room, rank, list("abc"), give_up)
+            try:
+                return work(group)
+            finally:
+                group.close()
+
+        with ThreadPoolExecutor(3) as pool:
+            return list(pool.map(start, range(3)))
+
+    return run
+
+
+def test_it_sums_every_type_copies_and_transfers(on_three):
+    terms = 20 * torch.rand(3, PIECE_BYTES + 3, dtype=torch.float64)
+    terms[0, :2] = torch.tensor([torch.inf, torch.nan])
+    types = [getattr(torch, name) for name in ITEM_BYTES]
+
+    def typed(values, dtype):
+        return (values if dtype.is_floating_point else values[..., 2:]).to(dtype, copy=True)
+
+    def work(group):
+        sums, mine = [typed(terms[group.rank], dtype) for dtype in types], torch.tensor(group.rank)
+        for tensor in [*sums, torch.zeros(0)]:
+            group.start_sum(tensor)
+        group.start_transfer(mine, 2, 0)
+        group.wait()
+        copied = broadcast_tensors(group, 1, {"x": terms} if group.rank == 1 else None)[0]["x"]
+        return sums, copied, group.gather(mine.item())
+
+    for sums, copied, transferred in on_three(work):
+        for total, dtype in zip(sums, types, strict=True):
+            a, b, c = typed(terms, dtype).float() if dtype == torch.bfloat16 else typed(terms, dtype)
+            torch.testing.assert_close(total, (a + b + c).to(dtype), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(copied, terms, rtol=0, atol=0, equal_nan=True)
+        assert transferred == [2, 1, 2]
+
+
+def test_a_worker_that_leaves_or_disagrees_ends_the_wait_of_all_and_frees_the_room(lab, on_three):
+    def leave(group):
+        group.gather(None)
+        if group.rank:
+            with pytest.raises(GenerationBroken):
+                group.gather(None)
+
+    def disagree(group):
+        group.start_sum(torch.zeros(1 + group.rank))
+        with pytest.raises(GenerationBroken):
+            group.wait()
+
+    for _ in range(MOST_ROOMS):
+        on_three(leave)
+    on_three(disagree)
+    assert on_three(lambda group: group.gather(group.rank)) == [[0, 1, 2]] * 3
+    assert "Traceback" not in lab.coordinator.output
