@@ -1,4 +1,4 @@
 # A few directions of each gradient matrix travel. What they miss is added to the next step's.
 mode: powersgd
-rank: 8  # directions for each matrix
-warmup_steps: 10  # exact steps first
+rank: 16  # directions for each matrix
+warmup_steps: 200  # exact steps first

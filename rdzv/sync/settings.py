@@ -24,17 +24,17 @@ class Sync:
     bucket_mb: float = 4
     """Gradients leave in buckets of about this size, while the last backward pass still runs."""
 
-    warmup_steps: int = 10
+    warmup_steps: int = 200
     """For `powersgd` and `diloco`: exact steps first."""
 
-    rank: int = 8
+    rank: int = 16
     """For `powersgd`: how many directions of each matrix travel in a step."""
 
-    every: int = 32
+    every: int = 64
     """For `diloco`: steps between two merges of the weights."""
 
     outer_lr: float = 1.0
-    outer_momentum: float = 0.3
+    outer_momentum: float = 0.6
 
     def __post_init__(self) -> None:
         rules = {
