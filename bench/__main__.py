@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, speed
+from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, relay, speed
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
@@ -18,6 +18,7 @@ benchmarks: dict[str, Callable[[], None]] = {
     "one-worker": lambda: one_worker.run(arguments.repeats),
     "speed": lambda: speed.run(arguments.case),
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
+    "relay": relay.run,
     "plot": plot.run,
 }
 parser.add_argument("--only", choices=benchmarks)

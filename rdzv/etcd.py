@@ -125,8 +125,12 @@ def _reply(endpoint: Endpoint, response: urllib3.BaseHTTPResponse) -> dict[str, 
         reply = json.loads(response.data)
     except ValueError:
         reply = None
-    if isinstance(reply, dict) and response.status == 200 and ("header" in reply or "result" in reply):
-        return reply
+    if (
+        isinstance(reply, dict)
+        and response.status == 200
+        and (not reply or reply.keys() & {"header", "result", "alarms"})
+    ):
+        return reply  # a list of alarms has no header, and is empty without any
     if isinstance(reply, dict) and ("error" in reply or "message" in reply):
         # etcd's own refusals pass: an election, a restart, a lease that has just lapsed.
         raise unreachable("etcd", endpoint, f"it says: {reply.get('message') or reply['error']}")

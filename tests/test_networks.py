@@ -78,7 +78,7 @@ def test_a_useless_default_route_and_a_loopback_host_name_do_no_harm(lan):
 def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
     for name in "ab":
         lan.machine(name).port.drop_inbound("reject with tcp reset")
-    run = Run(lan, "ab", job=LONG, flags=["--max-restarts=1"])
+    run = Run(lan, "ab", job=LONG.but(steps=1000), flags=["--max-restarts=1"])
     a, b = run.machines
     assert "a firewall refuses connections" in run.nodes[a].output
     arm(b, "reduction")

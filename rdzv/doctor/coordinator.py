@@ -1,6 +1,7 @@
 """Checks of etcd and the hub."""
 
 import json
+import logging
 import statistics
 import timeit
 from collections.abc import Callable, Iterator
@@ -114,6 +115,7 @@ def _v2(name: str, etcd: Etcd) -> Check:
     access = etcd.access
     if access.server_name:
         return off
+    logging.getLogger("etcd.client").disabled = True  # it warns of every answer that is not v2's
     tls = {"ca_cert": access.cacert, "cert": (access.cert, access.key) if access.key else access.cert}
     try:
         python_etcd.Client(*etcd.endpoint, protocol=access.protocol, read_timeout=TIMEOUT_SECONDS, **tls).read("/")

@@ -18,14 +18,18 @@ parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--faults", type=int, default=20, help="in each round")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first round")
 parser.add_argument("--sync", choices=get_args(ModeName), default="exact")
+parser.add_argument("--relay", action="store_true", help="with a firewall on each PC")
 arguments = parser.parse_args()
-kinds = [kind for kind in FAULTS if kind != "die_in_merge" or arguments.sync == "diloco"]
+moot = {"die_in_merge": arguments.sync != "diloco", "partition": arguments.relay}
+kinds = [kind for kind in FAULTS if not moot.get(kind)]
 
 for seed in range(arguments.seed, arguments.seed + arguments.rounds):
     folder = Path(tempfile.mkdtemp(prefix=f"rdzv-chaos-{seed}-"))
     print(f"Seed {seed}, in {folder}", flush=True)
     lab = Lab(folder, on_lan=True)
     try:
+        for name in "abc" * arguments.relay:
+            lab.machine(name).port.drop_inbound()
         play(lab, random.Random(seed).choices(kinds, k=arguments.faults), seed, arguments.sync)
     finally:
         lab.close()

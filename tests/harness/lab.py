@@ -44,6 +44,7 @@ def free_port():
 
 class Lab:
     def __init__(self, folder, on_lan=False):
+        etcd_path()  # fetched before a test can change RDZV_HOME
         self.folder = folder
         self.lan = Lan() if on_lan else None
         self.processes = []

@@ -94,9 +94,11 @@ class Port:
     def inside(self, *command):
         run("ip", "netns", "exec", self.namespace, *command)
 
-    def limit(self, rate):
+    def limit(self, rate, both_ways=False):
         shaping = ["tbf", "rate", rate, "burst", "72k", "latency", "50ms"]
         run("tc", "-n", self.namespace, "qdisc", "replace", "dev", "lan0", "root", *shaping)
+        if both_ways:
+            run("tc", "-n", self._switch, "qdisc", "replace", "dev", self._name, "root", *shaping)
 
     def _ip(self, *arguments):
         run("ip", "-n", self.namespace, *arguments)

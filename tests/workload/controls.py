@@ -102,6 +102,7 @@ def install():
     from rdzv.checkpoint.snapshot import Snapshot
     from rdzv.group import gloo
     from rdzv.group.gloo import GlooGroup
+    from rdzv.group.relay import RelayGroup
     from rdzv.membership.space import Space
     from rdzv.replica.reduction import Reduction
     from rdzv.sync.diloco import Rounds
@@ -127,5 +128,6 @@ def install():
     _wrap(gloo, "gloo_group", lambda *_: springs("gloo") and refuse())
     _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
     _wrap(Space, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
-    _wrap(GlooGroup, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
+    for kind in (GlooGroup, RelayGroup):
+        _wrap(kind, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))

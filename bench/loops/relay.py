@@ -1,0 +1,45 @@
+"""`stream` serves zeros, `time HOST` prints their bytes a second, `sum ENDPOINT RANK WORKERS MB` a sum's seconds."""
+
+import socket
+import statistics
+import sys
+import timeit
+from contextlib import suppress
+
+from rdzv.network.door import speed_of
+
+PORT = 5201
+
+
+def stream() -> None:
+    listener = socket.create_server(("", PORT))
+    print("listening", flush=True)
+    with suppress(ConnectionError), listener.accept()[0] as connection:
+        while True:
+            connection.sendall(bytes(1 << 20))
+
+
+def time_sums(endpoint: str, rank: int, workers: int, megabytes: int) -> float:
+    import torch
+
+    from rdzv.group.relay import RelayGroup
+    from rdzv.hub.client import Hub
+    from rdzv.pairing.discovery import discover, given_access
+
+    access, tensor = discover(given_access(endpoint)), torch.zeros(250_000 * megabytes)
+    group = RelayGroup(Hub(access, access.endpoints[0]), "be", rank, list(map(str, range(workers))), lambda _: None)
+
+    def once() -> None:
+        group.start_sum(tensor)
+        group.wait()
+
+    group.gather(None)
+    return statistics.median(timeit.repeat(once, number=1, repeat=3 if megabytes > 100 else 5))
+
+
+if sys.argv[1] == "stream":
+    stream()
+elif sys.argv[1] == "time":
+    print(speed_of(socket.create_connection((sys.argv[2], PORT)).recv, 3))
+else:
+    print(time_sums(sys.argv[2], *map(int, sys.argv[3:])))
