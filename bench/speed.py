@@ -111,15 +111,17 @@ def _race(case: Case) -> Iterator[str]:
     print(said, file=sys.stderr)
     told = re.search(r"it runs at (\S+) times", said)
     yield row("exact", exact, f"{float(told[1]) * alone / exact:.2f}" if told else "")
-    forecasts = {change: exact * float(gain) for change, gain in re.findall(r"  (.*): (\S+) times as fast", said)}
+    forecasts = {
+        change: exact * float(gain) for change, gain in re.findall(r"  ([^,\n]*).*: (\S+) times as fast", said)
+    }
     for mode in case.modes[1:]:
         speed, forecast = _together(case, mode)[0], forecasts.get(f"sync={mode}")
         yield row(mode, speed, f"{forecast / speed:.2f}" if forecast else "")
     for change, forecast in forecasts.items():
-        if larger := re.match(r"a global batch ([248]) times", change):
+        if larger := re.match(r"trainer.global_batch ([248]) times", change):
             factor = int(larger[1])
             speed = factor * _together(replace(case, pieces=factor * case.pieces), "exact")[0]
-        elif change == "micro-batches half as large":
+        elif change == "trainer.micro_batch half as large":
             halved = tuple(seconds / 2 for seconds in case.piece_seconds)
             speed = _together(replace(case, pieces=2 * case.pieces, piece_seconds=halved), "exact")[0]
         elif change == f"leaving 10.77.0.{1 + len(case.piece_seconds)} out":

@@ -103,6 +103,11 @@ def lan_addresses() -> list[str]:
     return [entry[-1] for entry in sorted(ranked)]
 
 
+def machine_id() -> str:
+    """Cloned machines share a name, but not their addresses too."""
+    return " ".join([socket.gethostname(), *sorted(lan_addresses())])
+
+
 def free_port(address: str = LOOPBACK) -> int:
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as holder:
         holder.bind((address, 0))

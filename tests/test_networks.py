@@ -33,7 +33,7 @@ def test_a_firewall_nat_and_a_tunnel_each_bring_the_relay_and_its_reason(lan):
     cases = {
         hidden: r"a cannot reach hidden, as hidden \(172.20.0.\d\) is behind NAT",
         far: "a cannot reach far, as far comes in through a forwarded port",
-        walled: r"(?s)a cannot reach walled, as a firewall drops connections to walled.*ufw allow from 10.77.0.2",
+        walled: r"(?s)a cannot reach walled, as a firewall drops connections to walled.*ufw allow from 10.77.0.0/24",
     }
     for pc, cause in cases.items():
         run.start(pc)
@@ -78,13 +78,15 @@ def test_a_useless_default_route_and_a_loopback_host_name_do_no_harm(lan):
 def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
     for name in "ab":
         lan.machine(name).port.drop_inbound("reject with tcp reset")
-    run = Run(lan, "ab", job=LONG.but(steps=1000), flags=["--max-restarts=1"])
+    run = Run(lan, "ab", job=LONG, flags=["--max-restarts=1"])
     a, b = run.machines
     assert "a firewall refuses connections" in run.nodes[a].output
     arm(b, "reduction")
     run.nodes[b].expect("Caught up with the others")
     for begin, end in [
         (b.port.pull_cable, b.port.plug_cable),
+        (lambda: b.port.lose_port(lan.port + 10, "reject with tcp reset"), b.port.regain_ports),
+        (lambda: b.port.lose_port(lan.port + 10, "drop"), b.port.regain_ports),
         (lambda: arm(b, "hang"), lambda: (b.folder / "release").write_text("yes")),
     ]:
         trains(b, workers=2)
@@ -92,6 +94,7 @@ def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
         trains(a, workers=1)
         end()
     run.nodes[a].expect("b hangs in its own code")
+    assert run.nodes[a].count("Regrouping") < 15
     trains(b, workers=2)
     lan.coordinator.freeze()
     run.nodes[a].expect("No answer from etcd")
@@ -126,4 +129,4 @@ def test_an_ordinary_script_that_cannot_connect_is_told_why(lan):
     a, b = lan.machine("a"), lan.machine("b")
     b.port.drop_inbound()
     nodes = [pc.torchrun("--no-python", "sleep", "600", nnodes=2) for pc in (a, b)]
-    nodes[0].expect("its group cannot form: a cannot reach b, as a firewall drops")
+    nodes[0].expect("Warning: a cannot reach b, as a firewall drops")

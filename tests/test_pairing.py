@@ -171,9 +171,9 @@ def test_the_first_torchrun_asks_once_and_no_secret_is_left_lying_about(lab):
         f'exec "$@" < {os.ttyname(theirs)}',
         "sh",
         *pc.torchrun_line("--no-python", "env", nnodes=1),
-        env=own,
+        env=own | {"RDZV_TOKEN": new_code()},
     )
-    node.expect("Pairing code: ")
+    node.expect("(?s)RDZV_TOKEN is not the pairing code.*Pairing code: ")
     os.write(ours, f"{new_code()}\n".encode())
     node.expect("That is not the pairing code")
     os.write(ours, f"{lab.token.lower()}\n".encode())

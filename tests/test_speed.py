@@ -79,11 +79,13 @@ def test_a_machine_that_slept_through_a_failed_step_is_not_taken_for_slow():
 
 
 def test_the_advice_names_what_would_help():
-    def advise(paces, spent, links=()):
+    def advise(paces, spent, links=(), round_trip=0):
         profile = Profile(["big", "small", "far"][: len(paces)], "123"[: len(paces)], paces, [spent])
         assert not advice.is_good(profile)
-        text = advice.advice(profile, "exact", advice.Costs(0.01, 0.1, 20), dict(zip("123", links, strict=False)))
-        lines = re.findall(r"  (.*): (\S+) times", text)
+        text = advice.advice(
+            profile, "exact", advice.Costs(0.01, 0.1, 20, 9, round_trip), dict(zip("123", links, strict=False))
+        )
+        lines = re.findall(r"  ([^,\n]*).*: (\S+) times", text)
         return advice.verdict(profile), {change: float(gain) for change, gain in lines}
 
     verdict, gains = advise([Pace(0.5)] * 2, [Spent(2, compute=1, exchange=4)] * 2)
@@ -93,14 +95,16 @@ def test_the_advice_names_what_would_help():
             "sync=half": 5 / 3,
             "sync=powersgd": 5 / 1.14,
             "sync=diloco": 5 / 1.11,
-            "a global batch 16 times as large": 4,
+            "trainer.global_batch 16 times as large": 4,
             "big alone": 2.5,
         },
         abs=0.01,
     )
     _, gains = advise([Pace(1), Pace(1.5)], [Spent(1, compute=1), Spent(0, exchange=1)])
-    assert gains["micro-batches half as large"] == 1.33
+    assert gains["trainer.micro_batch half as large"] == 1.33
     assert "sync=half" not in gains
+    _, gains = advise([Pace(0.5)] * 2, [Spent(2, compute=1, exchange=4)] * 2, round_trip=3.9)
+    assert not [change for change in gains if "sync=" in change], "no mode shortens a round trip"
     _, gains = advise([Pace(0.5), Pace(1), Pace(0.5)], [Spent(2, compute=1, exchange=4)] * 3, links=[10, 10, 1])
     assert gains["leaving far out"] == pytest.approx(5 / (2 + 0.3), abs=0.01)
 

@@ -1,26 +1,24 @@
 """One visit: every check in order, each with a deadline."""
 
-import socket
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing
 
 from rdzv.access import Access, unreachable
 from rdzv.console import Waiting
 from rdzv.doctor import machine
 from rdzv.doctor.coordinator import etcd_checks, hub_checks
-from rdzv.doctor.links import link_checks, links_of, version_checks
+from rdzv.doctor.links import link_checks, links_of, names_of, version_checks
 from rdzv.doctor.results import Check, Health, Link, failed, passed, warning
-from rdzv.errors import NotPaired, RdzvError
+from rdzv.errors import NotPaired, RdzvError, Unreachable
 from rdzv.etcd import Etcd
 from rdzv.hub.client import Hub
 from rdzv.hub.messages import Greeting
 from rdzv.membership.session import new_id
 from rdzv.network.presence import Presence
-from rdzv.pairing.discovery import discover, given_access
+from rdzv.pairing.discovery import NoHub, discover, given_access
 from rdzv.threads import in_background
-from rdzv.versions import versions
 
 CONNECT_SECONDS = 10  # resolving a name has no timeout of its own
 GATHERING_SECONDS = 3  # for doctors that were started together
@@ -39,7 +37,7 @@ def check_health(endpoint: str | None = None, *, nodes: int = 0, rdzv_conf: str 
         checks.extend(visit.checks(given_access(endpoint, rdzv_conf)))
     except RdzvError as error:
         checks.append(failed(visit.stage, *str(error).split("\n", 1)))
-    own = [machine.python(), torch.result(), machine.own_disk(), machine.host_name()]
+    own = [machine.python(), _patiently(torch), machine.own_disk(), machine.host_name()]
     return Health(checks=own + checks, links=visit.links)
 
 
@@ -58,6 +56,10 @@ class _Visit:
         except NotPaired:
             self.stage = "pairing"
             raise
+        except Unreachable as error:
+            self.stage = "hub" if isinstance(error, NoHub) else "etcd"
+            yield from machine.route_towards(given.endpoints[0].host)
+            raise
         yield _security(etcd.access)
         of_etcd = etcd_checks(etcd)
         yield from of_etcd
@@ -75,9 +77,11 @@ class _Visit:
 
     def _survey(self, presence: Presence, greeting: Greeting | None) -> Iterator[Check]:
         surveys, started, waiting = presence.surveys, time.monotonic(), Waiting()
-        if presence.member.place.route != "on the coordinator":
+        if is_a_pc := presence.member.place.route != "on the coordinator":
             presence.stand_by()
-        self._torch.result()  # which would slow the timing down
+        _patiently(self._torch)  # which would slow the timing down
+
+        besides = "" if is_a_pc else ", besides this coordinator"
 
         def gathered() -> int:
             return max(len(surveys.present()), len(survey.members) if (survey := surveys.fresh()) else 0)
@@ -87,20 +91,25 @@ class _Visit:
                 yield failed("links", f"only {gathered()} of {self._nodes} PCs came", "Run this on each of them.")
                 break
             if gathered() < self._nodes:
-                waiting.because(f"{gathered()} of {self._nodes} PCs are here. Run the same command on the others.")
+                waiting.because(f"{gathered()} of {self._nodes} PCs are here{besides}. Run this on the others.")
             time.sleep(0.1)
         names = {member.id: member.name for member in surveys.present()}
         survey = surveys.conduct()
         findings = surveys.findings(survey)
         everyone = list(findings.values())
         self.links = links_of(everyone)
-        machines = {each.member.name: each.member.identity.adjustable for each in everyone}
-        yield from version_checks(
-            machines or {socket.gethostname(): versions()}, greeting.versions if greeting else None
-        )
+        machines = {name: findings[id_].member.identity.adjustable for id_, name in names_of(everyone).items()}
+        yield from version_checks(machines, greeting.versions if greeting else None)
         yield from link_checks(everyone, [name for id_, name in names.items() if id_ not in findings], bool(greeting))
         if later := surveys.fresh():
             surveys.wait_for(later)  # another doctor may need our door
+
+
+def _patiently(torch: Future[Check]) -> Check:
+    waiting = Waiting(quiet_seconds=5)
+    while not wait([torch], 0.1).done:
+        waiting.because(f"Waiting for torch to start, for up to {machine.TORCH_SECONDS} s.")
+    return torch.result()
 
 
 def _security(access: Access) -> Check:

@@ -1,6 +1,6 @@
 """What a survey's findings come to."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from rdzv.console import count
@@ -11,12 +11,15 @@ from rdzv.network.survey import HUB, Findings
 SLOW_MBIT = 300
 
 
-def links_of(everyone: Sequence[Findings]) -> list[Link]:
+def names_of(everyone: Sequence[Findings]) -> dict[str, str]:
+    """By id. Namesakes get their addresses too."""
+    names = Counter(each.member.name for each in everyone)
     members = [each.member for each in everyone]
-    namesakes = {one.name for one in members for other in members if one is not other and one.name == other.name}
-    names = {each.id: each.name + f" ({each.address})" * (each.name in namesakes) for each in members} | {
-        HUB: "the hub"
-    }
+    return {each.id: each.name + f" ({each.address})" * (names[each.name] > 1) for each in members}
+
+
+def links_of(everyone: Sequence[Findings]) -> list[Link]:
+    names = names_of(everyone) | {HUB: "the hub"}
     return [
         Link(
             source=names[findings.member.id],
@@ -71,7 +74,7 @@ def version_checks(machines: Mapping[str, Mapping[str, str]], coordinator: Mappi
         checks.append(warning("versions", spread, "Builds may differ. For one version, run the installer on each."))
     if spread := _spread("Python", machines):
         checks.append(passed("versions", f"{spread}, which is allowed"))
-    return checks or [passed("versions", "the same everywhere")]
+    return checks or [passed("versions", "the same everywhere" if machines else "no PC is here to compare")]
 
 
 def _spread(package: str, machines: Mapping[str, Mapping[str, str]]) -> str | None:

@@ -1,5 +1,6 @@
 """Checks of this machine."""
 
+import ipaddress
 import os
 import platform
 import shutil
@@ -66,6 +67,18 @@ def host_name() -> Check:
         detail = f"{name} resolves to {address}. rdzv goes by IP, but under torch's own backends Gloo would hang"
         return warning("host name", detail, f"For those, give {name} this machine's LAN address in the hosts file.")
     return passed("host name", f"{name} resolves to {address}")
+
+
+def route_towards(host: str) -> list[Check]:
+    """When the coordinator does not answer. A name that does not resolve has been reported already."""
+    try:
+        own = addresses.address_towards(str(ipaddress.ip_address(host)))
+    except ValueError:
+        return []
+    except OSError:
+        return [failed("address", f"no adapter leads to {host}", "Connect this machine to the Mac's network.")]
+    fix = "" if addresses.is_loopback(own) else "If that is not the Mac's network, turn off any VPN."
+    return [passed("address", f"the way to {host} is from {own} on {addresses.adapter_with(own)}. {fix}".strip())]
 
 
 def address(me: Member, seen_as: str | None) -> Check:

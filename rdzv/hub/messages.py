@@ -25,6 +25,7 @@ class Grant(BaseModel):
 class Greeting(BaseModel):
     healthy: bool = True
     name: str  # the coordinator's host name
+    machine: str
     seen_as: str  # the address that the request came from
     free_bytes: int
     versions: dict[str, str]

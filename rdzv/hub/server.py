@@ -13,6 +13,7 @@ from typing import cast, get_args
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from rdzv.addresses import machine_id
 from rdzv.checkpoint.manifest import Damaged, FileName
 from rdzv.checkpoint.shelf import NAME_PATTERN, Shelf
 from rdzv.console import say
@@ -114,7 +115,11 @@ class HubServer:
     async def _health(self, request: web.Request) -> web.Response:
         free = shutil.disk_usage(self._root).free
         greeting = Greeting(
-            name=socket.gethostname(), seen_as=request.remote or "", free_bytes=free, versions=self._versions
+            name=socket.gethostname(),
+            machine=machine_id(),
+            seen_as=request.remote or "",
+            free_bytes=free,
+            versions=self._versions,
         )
         return web.json_response(greeting.model_dump())
 

@@ -64,6 +64,8 @@ def seat(view: View) -> Seating:
             differences.insert(0, f"the script: {member.script} here, {senior.script} there")
         if differences:
             left_out[member.id] = TurnedAway(senior, differences)
+        elif member.aside:
+            left_out[member.id] = Wait(member.aside)
     members = [member for member in members if member.id not in left_out]
 
     while quarrel := _worst_quarrel(members):

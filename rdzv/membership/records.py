@@ -30,6 +30,7 @@ class Member(BaseModel, frozen=True):
     script: str = ""
     identity: Identity = Identity()
     blames: dict[str, Fault] = {}  # the members that this one cannot work with
+    aside: str = ""  # why it can be in no generation for now
 
 
 class Generation(BaseModel, frozen=True):

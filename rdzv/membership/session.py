@@ -12,7 +12,7 @@ from rdzv.errors import GenerationBroken, RdzvError, Unreachable
 from rdzv.identity import listing
 from rdzv.membership import decisions
 from rdzv.membership.board import Board
-from rdzv.membership.records import Fault, Generation, Member, Role, View
+from rdzv.membership.records import Generation, Member, Role, View
 
 BEATS_PER_LEASE = 8
 POLL_SECONDS = 0.05
@@ -31,6 +31,7 @@ class Session:
         self.lease = 0
         self._lease_seconds = lease_seconds
         self._published: Member | None = None
+        self._updating = threading.Lock()
         self._publishing = threading.Lock()
         self._trouble: RdzvError | None = None
         self._steady_since = self._heard_at = time.monotonic()
@@ -55,8 +56,10 @@ class Session:
     def is_in_shown_generation(self) -> bool:
         return self._is_mine(self.view)
 
-    def blame(self, blames: dict[str, Fault]) -> None:
-        self.member = self.member.model_copy(update={"blames": blames})
+    def update(self, **changes: object) -> None:
+        """Change this member's record. Safe from any thread, and never waits for etcd."""
+        with self._updating:
+            self.member = self.member.model_copy(update=changes)
 
     def next_generation(
         self, last_call_over: Callable[[], bool], give_up: Callable[[], bool], on_wait: Callable[[decisions.Wait], None]

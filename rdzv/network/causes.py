@@ -1,6 +1,7 @@
 """Why two machines cannot form a direct group, and what to do on their system. The doctor and the workers share it."""
 
 from collections.abc import Mapping, Sequence
+from ipaddress import ip_network
 from typing import NamedTuple
 
 from rdzv.addresses import Endpoint, is_loopback
@@ -25,7 +26,7 @@ _LET_IN: dict[System, str] = {
         "allow Python in System Settings > Network > Firewall > Options, "
         "and your terminal in Privacy & Security > Local Network."
     ),
-    "Linux": "let the other PCs in on every TCP port; with ufw: sudo ufw allow from SOURCE",
+    "Linux": "let the other PCs in on every TCP port; with ufw: sudo ufw allow from NETWORK",
 }
 
 
@@ -45,13 +46,18 @@ def door_of(peer: Member, me: Member, coordinator_host: str) -> Endpoint:
 
 def causes(members: Sequence[Member], failures: Sequence[Mapping[str, Failure]]) -> list[Cause]:
     """`failures` has, for each member, those that it could not reach. One cause stands for all pairs with its fix."""
-    found: dict[str, Cause] = {}
+    found: dict[str, tuple[dict[str, None], dict[str, None], str]] = {}
     for source, unreached in zip(members, failures, strict=True):
         for target in members:
             if target.id in unreached:
                 why, fix = _explain(source, target, unreached[target.id])
-                found.setdefault(why, Cause(f"{source.name} cannot reach {target.name}, as {why}", fix))
-    return list(found.values())
+                sources, targets, _ = found.setdefault(why, ({}, {}, fix))
+                if source.name not in targets:  # of a cause that works both ways, tell one
+                    sources[source.name] = targets[target.name] = None
+    return [
+        Cause(f"{', '.join(sources)} cannot reach {', '.join(targets)}, as {why}", fix)
+        for why, (sources, targets, fix) in found.items()
+    ]
 
 
 def mixed_systems(members: Sequence[Member]) -> Cause | None:
@@ -92,10 +98,13 @@ def _explain(source: Member, target: Member, failure: Failure) -> tuple[str, str
             + f"\nIf that is so, a firewall may be the cause. On {name}, {_let_in(target, source)}"
         )
         return f"{source.name} has no route to {address}", fix
+    where = "" if is_loopback(address) else f" ({address})"
     verb = "refuses" if failure == "refused" else "drops"
     isolation = "If it has no firewall, turn off the router's client isolation, and any VPN."
-    return f"a firewall {verb} connections to {name} ({address})", f"On {name}, {_let_in(target, source)}\n{isolation}"
+    return f"a firewall {verb} connections to {name}{where}", f"On {name}, {_let_in(target, source)}\n{isolation}"
 
 
 def _let_in(target: Member, source: Member) -> str:
-    return _LET_IN[target.place.system].replace("SOURCE", source.address)
+    address = target.address if is_loopback(source.address) else source.address
+    network = ip_network(f"{address}/{64 if ':' in address else 24}", strict=False)  # as home routers have it
+    return _LET_IN[target.place.system].replace("NETWORK", str(network))

@@ -2,13 +2,12 @@
 
 import os
 import platform
-import socket
 import sys
 from typing import Literal
 
 from pydantic import BaseModel
 
-from rdzv.addresses import is_loopback
+from rdzv.addresses import is_loopback, machine_id
 from rdzv.hub.messages import Greeting
 
 System = Literal["Linux", "WSL2", "Windows", "macOS"]
@@ -34,7 +33,7 @@ def this_system() -> System:
 def locate(address: str, greeting: Greeting | None) -> Place:
     """Without a hub's greeting, nothing shows that an address is translated."""
     route: Route = "plain"
-    if greeting and greeting.name == socket.gethostname() and (is_loopback(address) or greeting.seen_as == address):
+    if greeting and greeting.machine == machine_id():
         route = "on the coordinator"
     elif greeting and greeting.seen_as != address and os.environ.get("RDZV_ADDRESS"):
         route = "set by hand"

@@ -23,7 +23,7 @@ _WHERE = "`make etcd` prints the code, such as 7K2M-9XQ4-TB0D-W6HE."
 
 def pair(pairing: Pairing, etcd: Endpoint, may_ask: bool) -> None:
     unpaired = f"{socket.gethostname()} is not paired with the coordinator at {etcd}."
-    trouble = ""
+    trouble, may_ask = "", may_ask and bool(sys.stdin and sys.stdin.isatty())
     for origin, typed in _codes(unpaired, may_ask):
         if not (code := read_code(typed)):
             trouble = f"{origin} is not a pairing code, which has four groups of four letters and digits."
@@ -32,7 +32,7 @@ def pair(pairing: Pairing, etcd: Endpoint, may_ask: bool) -> None:
             return
         else:
             trouble = f"{origin} is not the pairing code of the coordinator at {etcd}."
-        if origin != "RDZV_TOKEN":
+        if may_ask:
             say(trouble)
     raise NotPaired(
         f"{trouble or unpaired}\n{_WHERE} Type it into `rdzv pair --endpoint {etcd}`, or set RDZV_TOKEN to it."
@@ -42,7 +42,7 @@ def pair(pairing: Pairing, etcd: Endpoint, may_ask: bool) -> None:
 def _codes(unpaired: str, may_ask: bool) -> Iterator[tuple[str, str]]:
     if token := os.environ.get("RDZV_TOKEN"):
         yield "RDZV_TOKEN", token
-    elif may_ask and sys.stdin and sys.stdin.isatty():
+    if may_ask:
         say(f"{unpaired} {_WHERE}")
         for _ in range(TRIES):
             print("Pairing code: ", end="", file=sys.stderr, flush=True)

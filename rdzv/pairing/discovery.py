@@ -14,6 +14,10 @@ from rdzv.layout import home
 from rdzv.pairing.keyring import Pairing
 
 
+class NoHub(Unreachable):
+    """etcd's port is open, but the hub does not answer."""
+
+
 def given_access(endpoints: str | None, rdzv_conf: str = "") -> Access:
     """For a command of ours. By default, the coordinator that this machine last used, or else one on this machine."""
     if not endpoints:
@@ -59,8 +63,10 @@ def _paired_access(etcd: Endpoint, may_ask: bool) -> Access:
     try:
         pairing = Pairing(ask_as_stranger(etcd).decode(errors="replace"))
     except Unreachable as error:
-        own = f'If {etcd} is a TLS etcd of your own, add --rdzv_conf "protocol=https,cacert=FILE,cert=FILE,key=FILE".'
-        raise Unreachable(f"{error}\n{own}") from error
+        raise NoHub(
+            f"{str(error).splitlines()[0]}\nPort {etcd.port} is open. Allow Python in the Mac's firewall, or forward "
+            'that port too. For a TLS etcd of your own: --rdzv_conf "protocol=https,cacert=FILE,cert=FILE,key=FILE"'
+        ) from error
     if not pairing.authority.startswith("-----BEGIN CERTIFICATE-----"):
         raise RdzvError(f"What answers at {etcd} is not a coordinator. Use the address that `make etcd` prints.")
     if not pairing.access((etcd,)):

@@ -22,6 +22,7 @@ from rdzv.membership.session import Session
 from rdzv.membership.space import Space
 from rdzv.network.causes import Cause, causes, mixed_systems
 from rdzv.network.door import Failure
+from rdzv.replica.hub_watch import HubWatch
 from rdzv.replica.peers import Peers
 from rdzv.store import SpaceStore
 
@@ -53,7 +54,7 @@ class Connector:
         self._session = session
         self._peers = peers
         self._transports = transports
-        self._hub = hub
+        self._relay = HubWatch(session, hub) if hub else None
         self._gloo_failed_among: set[str] = set()
         self._gloo_retry_at = 0.0
         self._gloo_failures = 0
@@ -64,6 +65,8 @@ class Connector:
         if decisions.lapsed(view, generation):
             raise GenerationBroken("a member left")
         members = [view.members[id_] for id_ in generation.members]
+        if self._relay:
+            self._relay.is_needed = False
         if len(members) == 1:
             return Connected(generation, members, Alone(), Alone)
 
@@ -71,6 +74,8 @@ class Connector:
             own_check(seconds)
             if not is_direct and session.troubled_seconds > RELAY_PATIENCE_SECONDS:
                 raise GenerationBroken("the coordinator has gone silent")
+            if not is_direct and self._relay:
+                self._relay.check()
             self._peers.check(generation, members, seconds, is_direct)
 
         def check_forming(is_direct: bool, seconds: float) -> None:
@@ -87,10 +92,11 @@ class Connector:
         rank, nodes = generation.members.index(session.member.id), [member.node for member in members]
         if obstacles := _obstacles(members, tickets):
             why = "\n".join(map(str, obstacles))
-            if not self._hub:
+            if not self._relay:
                 self._transports.announce(f"{why}\nUnder `make etcd`, its relay would let these nodes work together.")
                 raise GenerationBroken("the workers cannot all reach each other")
-            relay = RelayGroup(self._hub, generation.id, rank, nodes, partial(check, False))
+            self._relay.require()
+            relay = RelayGroup(self._relay.hub, generation.id, rank, nodes, partial(check, False))
             return Connected(
                 generation, members, relay, partial(self._announced, relay, why), self._outlook(members, own)
             )
@@ -105,9 +111,13 @@ class Connector:
         gloo.check = partial(check, True)
         return Connected(generation, members, gloo, partial(self._transports.fastest, gloo, offers, store, gloo.check))
 
+    def close(self) -> None:
+        if self._relay:
+            self._relay.close()
+
     def _ticket(self, members: Sequence[Member], check: Callable[[], None]) -> _Ticket:
         unreached = {} if mixed_systems(members) else self._peers.unreached(members, check)
-        if not self._hub:
+        if not self._relay:
             self._peers.blame(unreached, "unreachable")
         failed = time.monotonic() < self._gloo_retry_at and self._gloo_failed_among <= {each.id for each in members}
         return _Ticket(offer=self._transports.offer, unreached=unreached, gloo_failed=failed)
@@ -124,7 +134,7 @@ class Connector:
         return has_passed if (own.unreached or own.gloo_failed) and not mixed_systems(members) else bool
 
     def _note_gloo_failure(self, generation: Generation) -> None:
-        if not self._hub:
+        if not self._relay:
             self._peers.blame_across_the_door(generation)
             return
         self._gloo_failed_among = set(generation.members)

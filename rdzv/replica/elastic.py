@@ -137,6 +137,7 @@ class ElasticCluster(Cluster):
             self._growth.called_off.set()
         self._peers.close()
         self._hangs.close()
+        self._connector.close()
         self._session.close()
         self._door.close()
 

@@ -70,7 +70,7 @@ class Peers:
                 raise GenerationBroken(f"{peer.name} lost a peer")
 
     def blame(self, member_ids: Iterable[str], fault: Fault) -> None:
-        self._session.blame({**self._session.member.blames, **dict.fromkeys(member_ids, fault)})
+        self._session.update(blames={**self._session.member.blames, **dict.fromkeys(member_ids, fault)})
 
     def blame_across_the_door(self, growth: Generation) -> None:
         """Gloo failed though probes pass. The newcomers then wait a while, so that the rest can train."""
@@ -111,8 +111,8 @@ class Peers:
                     self._prober.acquainted.discard(id_)
             blames = self._session.member.blames
             if over := [id_ for id_, fault in blames.items() if id_ not in members or not self._holds(id_, fault)]:
-                self._session.blame(
-                    {id_: fault for id_, fault in self._session.member.blames.items() if id_ not in over}
+                self._session.update(
+                    blames={id_: fault for id_, fault in self._session.member.blames.items() if id_ not in over}
                 )
 
     def _holds(self, member_id: str, fault: Fault) -> bool:

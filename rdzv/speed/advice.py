@@ -19,6 +19,8 @@ class Costs:
     compressed_fraction: float  # of the bytes, under PowerSGD
     compressing_seconds: float
     merge_every: int
+    warmup_steps: int
+    round_trip: float  # seconds of a sum that carries nothing, which no mode can save
 
 
 def table(profile: Profile) -> str:
@@ -31,7 +33,7 @@ def table(profile: Profile) -> str:
 
 
 def is_good(profile: Profile) -> bool:
-    return profile.speedup >= max(1, GOOD * profile.ideal_speedup)
+    return profile.speedup >= max(WORTH_A_CHANGE, GOOD * profile.ideal_speedup)
 
 
 def verdict(profile: Profile) -> str:
@@ -45,7 +47,8 @@ def verdict(profile: Profile) -> str:
 
 def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float]) -> str:
     """`links` has each node's speed of transfer, in any unit. Without it, no node is advised to leave."""
-    options = {f"sync={name}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
+    after = dict.fromkeys(("powersgd", "diloco"), f", after its {costs.warmup_steps} exact steps")
+    options = {f"sync={name}{after.get(name, '')}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
     options |= dict(_gains_of_other_changes(profile, links))
     lines = [
         f"  {change}: {gain:.2f} times as fast as now"
@@ -62,11 +65,12 @@ def gains_of_modes(profile: Profile, mode: ModeName, costs: Costs) -> dict[str, 
     if mode not in ("exact", "half"):
         return {}
     last = profile.last_to_arrive
-    whole = (last.exchange + last.ahead) * (2 if mode == "half" else 1)  # for every gradient, in full
+    trip = min(costs.round_trip, last.exchange)
+    whole = (last.exchange - trip + last.ahead) * (2 if mode == "half" else 1)  # for every gradient, in full
     syncs = {
-        "half": last.packing + max(0, whole / 2 - last.ahead),
-        "powersgd": costs.compressing_seconds + whole * costs.compressed_fraction,
-        "diloco": (whole / 2 + 2 * costs.compressing_seconds) / costs.merge_every,
+        "half": trip + last.packing + max(0, whole / 2 - last.ahead),
+        "powersgd": 2 * trip + costs.compressing_seconds + whole * costs.compressed_fraction,
+        "diloco": trip + (2 * trip + whole / 2 + 2 * costs.compressing_seconds) / costs.merge_every,
     }
     rest = profile.seconds - profile.sync_seconds
     return {name: profile.seconds / (rest + sync) for name, sync in syncs.items() if name != mode}
@@ -78,10 +82,10 @@ def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Ite
     for factor in BATCH_FACTORS:
         gain = factor * seconds / (best_seconds(paces, factor * pieces) + overhead)
         if gain * profile.speedup >= GOOD * profile.ideal_speedup or factor == BATCH_FACTORS[-1]:
-            yield f"a global batch {factor} times as large", gain
+            yield f"trainer.global_batch {factor} times as large", gain
             break
     halved = [pace._replace(per_piece=pace.per_piece / 2) for pace in paces]
-    yield "micro-batches half as large", seconds / (best_seconds(halved, 2 * pieces) + overhead)
+    yield "trainer.micro_batch half as large", seconds / (best_seconds(halved, 2 * pieces) + overhead)
 
     alone = profile.alone
     if links:

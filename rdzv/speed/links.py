@@ -1,12 +1,19 @@
-"""How fast each node's link is. A sum cannot tell, as it goes at the pace of the slowest."""
+"""What a step's times cannot tell: how much of them is latency, and whose link is the slow one."""
 
+import statistics
 import time
+import timeit
+from functools import partial
 
 import torch
 
 from rdzv.group.base import Group
 
 PROBE_BYTES = 2 << 20
+
+
+def measure_round_trip(group: Group) -> float:
+    return statistics.median(timeit.repeat(partial(group.gather, None), number=1, repeat=5))
 
 
 def measure_links(group: Group) -> dict[str, float]:

@@ -6,7 +6,7 @@ from rdzv.console import say
 from rdzv.group.base import Group
 from rdzv.speed import advice
 from rdzv.speed.balance import Pace
-from rdzv.speed.links import measure_links
+from rdzv.speed.links import measure_links, measure_round_trip
 from rdzv.speed.profile import Profile, Spent
 from rdzv.sync.modes import Mode
 
@@ -31,7 +31,7 @@ class Reporter:
         self._verdict = _Window()
         self._was_warming_up = False
         self._told: float | None = None
-        self._poor: Profile | None = None  # a verdict that advice has yet to follow
+        self._news: Profile | None = None  # to be told after this step
         self.speedup: float | None = None
 
     def add(self, step: int, spent: Sequence[Spent], paces: Sequence[Pace]) -> None:
@@ -42,7 +42,7 @@ class Reporter:
             return
         is_warming_up = self._mode.is_warming_up(step)
         if self._was_warming_up and not is_warming_up:
-            self._verdict, self._told = _Window(), None
+            self._verdict, self._told, self._news = _Window(), None, None
         self._was_warming_up = is_warming_up
 
         self._point.add(spent)
@@ -52,15 +52,26 @@ class Reporter:
         if is_warming_up or not self._mode.trains_copies or spent[0].merge:
             self._verdict.add(spent)
         if self._verdict.seconds >= VERDICT_SECONDS and len(self._verdict.steps) >= VERDICT_STEPS:
-            self._judge(Profile(self._names, self._nodes, paces, self._verdict.steps), is_warming_up)
+            profile = Profile(self._names, self._nodes, paces, self._verdict.steps)
+            if len(profile.alone) > 1 and not (
+                self._told and 1 / NEWSWORTHY < profile.speedup / self._told < NEWSWORTHY
+            ):
+                self._news, self._told = profile, profile.speedup
             self._verdict = _Window()
 
-    def advise(self, group: Group) -> None:
-        """Between steps, as it may have to try the links."""
-        if profile := self._poor:
-            self._poor = None
+    def tell(self, group: Group) -> None:
+        """Between steps, as a forecast has to try the links."""
+        profile, self._news, settings = self._news, None, self._mode.settings
+        if profile and self._was_warming_up:
+            gain = advice.gains_of_modes(profile, "exact", self._costs(group))[settings.mode]
+            after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
+            say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
+        elif profile and advice.is_good(profile):
+            say(advice.verdict(profile))
+        elif profile:
             links = measure_links(group) if group.node_count > 2 and group.is_direct else {}
-            say(advice.advice(profile, self._mode.settings.mode, self._costs(), links))
+            relay = "" if group.is_direct else "\nA direct group would be faster than the relay: see `rdzv doctor`."
+            say(f"{advice.verdict(profile)}\n{advice.advice(profile, settings.mode, self._costs(group), links)}{relay}")
 
     def _plot(self, profile: Profile) -> None:
         self.speedup = profile.speedup
@@ -69,20 +80,9 @@ class Reporter:
             for kind, seconds in profile.times_of(rank).items():
                 self._log(f"{kind}_seconds/{name}", seconds)
 
-    def _judge(self, profile: Profile, is_warming_up: bool) -> None:
-        if len(profile.alone) == 1 or (self._told and 1 / NEWSWORTHY < profile.speedup / self._told < NEWSWORTHY):
-            return
-        self._told, settings = profile.speedup, self._mode.settings
-        if is_warming_up:
-            gain = advice.gains_of_modes(profile, "exact", self._costs())[settings.mode]
-            after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
-            say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
-        else:
-            say(advice.verdict(profile))
-            self._poor = None if advice.is_good(profile) else profile
-
-    def _costs(self) -> advice.Costs:
-        return advice.Costs(*self._mode.compression_costs, merge_every=self._mode.settings.every)
+    def _costs(self, group: Group) -> advice.Costs:
+        round_trip, settings = measure_round_trip(group), self._mode.settings
+        return advice.Costs(*self._mode.compression_costs, settings.every, settings.warmup_steps, round_trip)
 
 
 class _Window:

@@ -74,7 +74,7 @@ class Timekeeper:
 
     def between_steps(self, group: Group) -> None:
         if self._reporter:
-            self._reporter.advise(group)
+            self._reporter.tell(group)
 
     def _lap(self) -> float:
         now = time.perf_counter()

@@ -102,7 +102,7 @@ class PowerSGD(Exchange):
 
         memory = self._memory
         self._whole.finish(Totals(totals.weight, totals.own_weight, [totals.used[index] for index in self._small]))
-        weight = max(totals.weight, memory.usual_weight)  # an epoch's short last batch must not magnify the errors
+        weight = max(totals.weight, memory.usual_weight / 2)  # an epoch's short last batch must not blow the errors up
         for at, index in enumerate(self._large):
             parameter, left, right = self.parameters[index], lefts[at], rights.slots[at]
             if not totals.used[index]:

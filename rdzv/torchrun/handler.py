@@ -138,6 +138,8 @@ class Handler(RendezvousHandler):
         board = Board(etcd, self._launch.rdzv_id)
         presence.stand_by()
         note_as_used(access)
+        if access.protocol == "http":
+            say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
         os.environ.pop("RDZV_TOKEN", None)  # the workers have no need of it, and might log their environment
         self._launch = self._launch.model_copy(update={"access": access})
         self._launch.export()

@@ -24,7 +24,7 @@ def warn_of_obstacles(session: Session, generation: Generation, is_moot: Callabl
         mixed = mixed_systems([me, *peers])
         for cause in [mixed] if mixed else causes([me, *peers], [failures, *({} for _ in peers)]):
             if is_current():
-                say(f"Warning: unless this script opens an rdzv.Replica, its group cannot form: {cause}")
+                say(f"Warning: {cause.what}. An ordinary DDP script would hang; `rdzv doctor` has the fix.")
 
     timer = threading.Timer(AFTER_SECONDS, look)
     timer.daemon = True

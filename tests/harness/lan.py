@@ -81,6 +81,12 @@ class Port:
     def allow_inbound(self):
         self.inside("nft", "flush", "ruleset")
 
+    def lose_port(self, port, verdict):
+        self.filter(f"type filter hook output priority 0; tcp dport {port} {verdict}", table="ports")
+
+    def regain_ports(self):
+        self.inside("nft", "delete", "table", "ip", "ports")
+
     def add_useless_adapter(self):
         """As a VPN's or a virtual machine's, it holds the default route and leads nowhere."""
         self._ip("link", "add", "vpn0", "up", "type", "veth", "peer", "vpn1")
@@ -88,8 +94,8 @@ class Port:
         self._ip("address", "add", "10.8.0.2/24", "dev", "vpn0")
         self._ip("route", "add", "default", "via", "10.8.0.1")
 
-    def filter(self, chain):
-        self.inside(tools.from_debian("nft", "nftables"), f"table ip test {{ chain only {{ {chain}; }}; }}")
+    def filter(self, chain, table="test"):
+        self.inside(tools.from_debian("nft", "nftables"), f"table ip {table} {{ chain only {{ {chain}; }}; }}")
 
     def inside(self, *command):
         run("ip", "netns", "exec", self.namespace, *command)
