@@ -20,6 +20,7 @@ trainer:
   micro_batch: 32  # samples in one forward pass; workers take whole micro-batches
   clip_norm: 1.0  # null: no clipping
   eval_every: null  # in steps; null: after each epoch, but at least 100 steps apart
+  init_from: null  # a run, or a .safetensors file, whose weights this run starts from
   device: auto  # or cpu, cuda, cuda:N, mps
   precision: auto  # or bf16, fp16, fp32, fp64
   tf32: true  # faster, slightly rounder fp32 products on RTX 30-series cards and later

@@ -6,21 +6,27 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rdzv.checkpoint.snapshot import Stateful
     from rdzv.console import say
+    from rdzv.control.coordinator import Coordinator
     from rdzv.devices import pick_device
     from rdzv.doctor.examine import check_health
     from rdzv.doctor.results import Health
     from rdzv.downloads import cached, debian_package, download
-    from rdzv.errors import RdzvError
+    from rdzv.errors import Diverged, RdzvError
     from rdzv.failures import explain_errors
+    from rdzv.fetching import fetch_shared, fetch_weights
+    from rdzv.files import read_text
     from rdzv.group.backend import init_process_group
+    from rdzv.group.tcp_store import host_store
     from rdzv.replica.replica import Replica
-    from rdzv.replica.settings import Settings
+    from rdzv.replica.settings import Settings, SweepJob
     from rdzv.replica.step import Step
     from rdzv.speed.balance import Share
     from rdzv.sync.settings import Sync
 else:
     # Lazy, because the coordinator must not load torch, and torch loads this package on import.
     _HOMES = {
+        "Coordinator": "control.coordinator",
+        "Diverged": "errors",
         "Health": "doctor.results",
         "RdzvError": "errors",
         "Replica": "replica.replica",
@@ -28,14 +34,19 @@ else:
         "Share": "speed.balance",
         "Stateful": "checkpoint.snapshot",
         "Step": "replica.step",
+        "SweepJob": "replica.settings",
         "Sync": "sync.settings",
         "cached": "downloads",
         "check_health": "doctor.examine",
         "debian_package": "downloads",
         "download": "downloads",
         "explain_errors": "failures",
+        "fetch_shared": "fetching",
+        "fetch_weights": "fetching",
+        "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
         "pick_device": "devices",
+        "read_text": "files",
         "say": "console",
     }
 
@@ -46,6 +57,8 @@ else:
 
 
 __all__ = [
+    "Coordinator",
+    "Diverged",
     "Health",
     "RdzvError",
     "Replica",
@@ -53,13 +66,18 @@ __all__ = [
     "Share",
     "Stateful",
     "Step",
+    "SweepJob",
     "Sync",
     "cached",
     "check_health",
     "debian_package",
     "download",
     "explain_errors",
+    "fetch_shared",
+    "fetch_weights",
+    "host_store",
     "init_process_group",
     "pick_device",
+    "read_text",
     "say",
 ]

@@ -25,7 +25,7 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_endpoints(text: str) -> tuple[Endpoint, ...]:
+def parse_endpoints(text: str, default_port: int = ETCD_PORT) -> tuple[Endpoint, ...]:
     """Read `HOST[:PORT]`, or several with commas between them."""
     endpoints = []
     for item in (text.strip() or LOOPBACK).split(","):
@@ -39,7 +39,7 @@ def parse_endpoints(text: str) -> tuple[Endpoint, ...]:
                 f"The endpoint {text} is not an address. "
                 f"Use the one that `make etcd` prints, such as 192.168.1.20:{ETCD_PORT}."
             )
-        endpoints.append(Endpoint(host, port or ETCD_PORT))
+        endpoints.append(Endpoint(host, port or default_port))
     return tuple(endpoints)
 
 

@@ -2,20 +2,32 @@
 
 import asyncio
 import json
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
+from rdzv.access import patiently
 from rdzv.addresses import ETCD_PORT, HUB_PORT_OFFSET, LOOPBACK
 from rdzv.checkpoint.export import export as export_weights
-from rdzv.coordinator.serve import TENSORBOARD_PORT, Coordinator, Options
+from rdzv.console import count
+from rdzv.control.beacons import INTERVAL_SECONDS
+from rdzv.control.coordinator import Coordinator
+from rdzv.control.status import RunStatus
+from rdzv.control.tables import runs_view, status_view
+from rdzv.coordinator.serve import TENSORBOARD_PORT, Options, Server
 from rdzv.doctor.examine import check_health
 from rdzv.doctor.report import show
 from rdzv.etcd import Etcd
 from rdzv.failures import explain_errors
+from rdzv.hub import shares
 from rdzv.layout import RunFolder
 from rdzv.pairing.discovery import discover, given_access, note_as_used
+from rdzv.ssh import job
 
 app = typer.Typer(
     help="Elastic PyTorch training on the machines you own.",
@@ -29,6 +41,9 @@ EndpointOption = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="By default the coordinator that was used last, or this machine."),
 ]
+Run = Annotated[str, typer.Argument(help="The run's name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for a script.")]
+Conf = Annotated[str, typer.Option(help="For your own etcd with TLS: cacert=FILE,cert=FILE,key=FILE")]
 OUTPUTS = Path("outputs")
 
 
@@ -52,7 +67,7 @@ def serve(
     options = Options(
         directory.expanduser(), port, is_open, tensorboard, tensorboard_host, tensorboard_port, reset_pairings
     )
-    asyncio.run(Coordinator(options).serve())
+    asyncio.run(Server(options).serve())
 
 
 @app.command()
@@ -67,11 +82,11 @@ def pair(endpoint: EndpointOption = None) -> None:
 @app.command()
 def doctor(
     endpoint: EndpointOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: Json = False,
     nodes: Annotated[
         int, typer.Option(min=0, help="Wait until so many PCs train or run this, and check their links.")
     ] = 0,
-    rdzv_conf: Annotated[str, typer.Option(help="For your own etcd with TLS: cacert=FILE,cert=FILE,key=FILE")] = "",
+    rdzv_conf: Conf = "",
 ) -> None:
     """Check this machine, the coordinator, and who reaches whom. Exits with 1 if anything failed."""
     health = check_health(endpoint, nodes=nodes, rdzv_conf=rdzv_conf)
@@ -82,15 +97,117 @@ def doctor(
     raise typer.Exit(0 if health.ok else 1)
 
 
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def launch(
+    arguments: Annotated[list[str] | None, typer.Argument(help="For the script, unchanged. They come last.")] = None,
+    name: Annotated[str | None, typer.Option(help="The run's name, as torchrun's --rdzv_id.")] = None,
+    hosts: Annotated[Path, typer.Option(help="A line for each PC.")] = Path("hosts.txt"),
+    script: Annotated[str, typer.Option(help="Within the project.")] = "train/main.py",
+    nnodes: Annotated[str | None, typer.Option(metavar="MIN:MAX", help="As torchrun's. By default 1:8.")] = None,
+    ssh_config: Annotated[Path | None, typer.Option(help="In place of ~/.ssh/config.")] = None,
+    directory: Directory = OUTPUTS,
+    endpoint: EndpointOption = None,
+) -> None:
+    """Copy this project to each PC over SSH, install, pair, and start torchrun. Exits with 1 if any did not start."""
+    coordinator = Coordinator(endpoint, directory=directory)
+    problems = coordinator.launch(
+        *arguments or [], name=name, hosts=hosts, script=script, nnodes=nnodes, ssh_config=ssh_config
+    )
+    failures = sum(map(bool, problems.values()))
+    print(f"{len(problems) - failures} of {count(len(problems), 'PC')} started. `rdzv status --watch` follows them.")
+    raise typer.Exit(bool(failures))
+
+
+@app.command()
+def rejoin(project: Annotated[Path, typer.Argument(help="The project's folder on this PC.")] = Path()) -> None:
+    """On a PC, such as after a reboot: start the node that was launched there again, unless it ended well."""
+    raise typer.Exit(job.rejoin(project))
+
+
+@app.command()
+def status(
+    run: Annotated[str | None, typer.Argument(help="Only this run.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    as_json: Json = False,
+    endpoint: EndpointOption = None,
+    rdzv_conf: Conf = "",
+) -> None:
+    """Show each run and its nodes."""
+    read = partial(Coordinator(endpoint, rdzv_conf=rdzv_conf).status, run)
+    for runs in _again_and_again(read) if watch else [read()]:
+        if as_json:
+            print(json.dumps({"runs": [each.model_dump() for each in runs]}, indent=None if watch else 2), flush=True)
+        else:
+            with Console() as console:  # which prints it all at once
+                if watch:
+                    console.clear()
+                console.print(status_view(runs))
+
+
+@app.command()
+def runs(endpoint: EndpointOption = None) -> None:
+    """List the runs that the coordinator holds."""
+    Console().print(runs_view(Coordinator(endpoint).status()))
+
+
+@app.command()
+def logs(
+    run: Run,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on for as long as the run is live.")] = False,
+    node: Annotated[str | None, typer.Option(help="Only this node, by its name.")] = None,
+    endpoint: EndpointOption = None,
+) -> None:
+    """Show every node's messages, as one timeline."""
+    for entry in Coordinator(endpoint).logs(run, node, follow):
+        print(entry, flush=True)
+
+
+@app.command()
+def stop(
+    run: Run,
+    node: Annotated[str | None, typer.Option(help="Drain only this node, by its name or address.")] = None,
+    endpoint: EndpointOption = None,
+    rdzv_conf: Conf = "",
+) -> None:
+    """Save a run and end its nodes. The command that started it resumes it."""
+    coordinator = Coordinator(endpoint, rdzv_conf=rdzv_conf)
+    coordinator.stop(run, node)
+    saved = [each.checkpoint for each in coordinator.status() if each.name == run and each.checkpoint]
+    print(
+        f"{node} has left {run}."
+        if node
+        else f"Stopped {run}." + "".join(f" It is safe at step {each}." for each in saved)
+    )
+
+
+@app.command()
+def remove(run: Run, endpoint: EndpointOption = None) -> None:
+    """Delete a run's checkpoints, curves and logs from the coordinator."""
+    Coordinator(endpoint).remove(run)
+    print(f"Removed {run} from the coordinator. Its nodes keep their own checkpoints, in outputs/runs.")
+
+
+@app.command()
+def share(path: Annotated[Path, typer.Argument(help="A file or a folder.")], directory: Directory = OUTPUTS) -> None:
+    """Offer data that is only on this machine to the nodes."""
+    print(f"Write it in a setting like this: task.path=shared:{shares.share(directory.expanduser(), path)}")
+
+
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(help="The run's name.")],
+    run: Run,
     file: Annotated[Path, typer.Argument(help="FILE.safetensors")],
     directory: Directory = OUTPUTS,
 ) -> None:
     """Write a run's newest weights, under the model's own names."""
     manifest = export_weights(RunFolder(directory.expanduser(), run), file.expanduser())
     print(f"Wrote the weights of {run} at step {manifest.position.step} to {file}")
+
+
+def _again_and_again(read: Callable[[], list[RunStatus]]) -> Iterator[list[RunStatus]]:
+    while True:
+        yield patiently(read)
+        time.sleep(INTERVAL_SECONDS)
 
 
 def main() -> None:

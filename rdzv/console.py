@@ -13,6 +13,7 @@ LONGEST_NAME = 200
 
 listeners: list[Callable[[str], None]] = []
 muted = False  # a node's workers share a terminal, so only the first one speaks
+_latest_wait = "", 0.0
 
 
 def plain(text: str) -> str:
@@ -47,12 +48,20 @@ class Waiting:
         self._due = 0.0
 
     def because(self, reason: str) -> None:
+        global _latest_wait
         now = time.monotonic()
+        _latest_wait = reason, now
         if reason != self._reason:
             self._reason, self._due = reason, now + self._quiet_seconds
         if now >= self._due:
             say(reason)
             self._due = now + self._remind_seconds
+
+
+def present_wait() -> str:
+    """What this process is waiting for, if anything. A wait gives its reason again and again."""
+    reason, given_at = _latest_wait
+    return reason if time.monotonic() - given_at < 1 else ""
 
 
 def count(number: int, noun: str) -> str:

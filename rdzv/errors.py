@@ -9,6 +9,10 @@ class Unreachable(RdzvError):
     """etcd or the hub gave no answer. Worth another try."""
 
 
+class Diverged(RdzvError):
+    """The training has turned to NaN. Every worker raises it at the same step."""
+
+
 class NotPaired(RdzvError):
     """The coordinator does not know this machine, and no right code was given."""
 

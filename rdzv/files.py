@@ -1,5 +1,6 @@
 """Writing files so that a crash, a power cut or a virus scanner cannot leave half of one."""
 
+import codecs
 import hashlib
 import os
 import secrets
@@ -60,3 +61,14 @@ def replacing(target: Path) -> Iterator[Path]:
         rename(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def read_text(path: str | Path) -> str:
+    """A small file, however a Windows editor or PowerShell's `>` saved it."""
+    content = Path(path).read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

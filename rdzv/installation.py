@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 TESTED_TORCH = "2.13.0"
@@ -41,18 +42,27 @@ class Unsupported(Exception):
     """No CUDA build fits. The text says what to do."""
 
 
-def find_cards() -> list[Card]:
-    """The NVIDIA cards that the driver shows."""
+def ask_driver(fields: str) -> list[dict[str, str]]:
+    """A row for each card, or none if the driver does not know a field."""
     # WSL2 has the program in a folder that is not on every shell's PATH.
     program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path="/usr/lib/wsl/lib")
-    for fields in ("driver_version,compute_cap,name", "driver_version,name") if program else ():
-        command = [str(program), f"--query-gpu={fields}", "--format=csv,noheader"]
-        try:
-            text = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
-            rows = [dict(zip(fields.split(","), line.split(", "))) for line in text.strip().splitlines()]
-            return [_card(row) for row in rows]
-        except (OSError, subprocess.SubprocessError, ValueError, KeyError):
-            continue
+    if not program:
+        return []
+    command, names = [program, f"--query-gpu={fields}", "--format=csv,noheader"], fields.split(",")
+    try:
+        text = subprocess.run(command, capture_output=True, check=True, timeout=20).stdout.decode(errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = [line.strip().split(", ") for line in text.splitlines()]
+    return [dict(zip(names, row)) for row in rows if len(row) >= len(names)]
+
+
+def find_cards() -> list[Card]:
+    """The NVIDIA cards that the driver shows."""
+    for fields in ("driver_version,compute_cap,name", "driver_version,name"):
+        with suppress(ValueError):
+            if cards := [_card(row) for row in ask_driver(fields)]:
+                return cards
     return []
 
 

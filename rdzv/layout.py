@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
 from rdzv.errors import RdzvError
+from rdzv.identity import digest
+
+SERVE_LOCK = "serve.lock"  # a folder that has this file is a coordinator's
 
 _RUN_NAME = re.compile(r"\w([\w .=+,@-]{0,98}[\w=+@-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
@@ -27,6 +31,30 @@ def check_run_name(name: str) -> str:
             "Use up to 100 letters, digits, dots, dashes and underscores, and start with a letter or digit."
         )
     return name
+
+
+def is_portable(relative: str) -> bool:
+    """Whether this path, with slashes, stays inside its folder and can be made on every system."""
+    part_pattern = re.compile(r'[^\x00-\x1f<>:"\\|?*]*[^\x00-\x1f<>:"\\|?*. ]')
+    return all(part_pattern.fullmatch(part) and not _WINDOWS_DEVICE.fullmatch(part) for part in relative.split("/"))
+
+
+def walk(root: Path, leaving_out: Collection[str] = ()) -> dict[str, Path]:
+    """The files that may go to another machine, by their relative paths: nothing hidden, and no coordinator's keys."""
+    found: dict[str, Path] = {}
+    for folder, folders, files in os.walk(root):
+        if SERVE_LOCK in files:
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in leaving_out)
+        paths = [Path(folder, name) for name in sorted(files) if not name.startswith(".")]
+        found |= {path.relative_to(root).as_posix(): path for path in paths if path.is_file()}
+    return found
+
+
+def fit_for_a_run(text: str) -> str:
+    """The text if it can name a run, or else something like it that no other text gives."""
+    return text if _RUN_NAME.fullmatch(text) else re.sub(r"[^\w.=+,@-]", "_", text)[:90] + f"-{digest(text, 8)}"
 
 
 @dataclass(frozen=True)

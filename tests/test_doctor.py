@@ -103,7 +103,9 @@ def test_each_system_gets_its_own_fix(system, route, failure, words):
 def test_wsl2_is_linux_to_gloo_and_an_override_is_noticed(monkeypatch):
     assert not mixed_systems([member("a"), member("b", "WSL2")])
     assert mixed_systems([member("a", "macOS"), member("b", "Windows")])
-    greeting = Greeting(name=socket.gethostname(), machine="a namesake", seen_as="10.0.0.2", free_bytes=0, versions={})
+    greeting = Greeting(
+        name=socket.gethostname(), machine="a namesake", clock=0, seen_as="10.0.0.2", free_bytes=0, versions={}
+    )
     monkeypatch.setenv("RDZV_ADDRESS", "set")
     assert [locate(address, greeting).route for address in ("10.0.0.2", "10.8.0.2")] == ["plain", "set by hand"]
 

@@ -85,15 +85,26 @@ def test_the_container_files_pass_real_tools():
     for image in ("coordinator", "node"):
         assert instruction(image, "USER") == "1000:1000"
         assert COMPOSE["services"][image]["volumes"]
+    subprocess.run([BIN / "kubernetes-validate", "--strict", DOCKER / "kubernetes.yaml"], check=True)
     assert not {"ports", "container_name"} & COMPOSE["services"]["node"].keys(), "these would stop --scale"
     assert f"torch=={TESTED_TORCH}" in instruction("node", "RUN")
 
 
 @pytest.mark.slow
 def test_the_containers_commands_work_outside_a_container(lan):
+    """With the arguments and the pairing of the Kubernetes manifest, whose node runs what compose's does."""
+    documents = [
+        each for each in yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text()) if "template" in each["spec"]
+    ]
+    arguments = {
+        pod["name"]: pod["args"] for each in documents for pod in each["spec"]["template"]["spec"]["containers"]
+    }
+    assert [word.replace("rdzv-", "") for word in arguments["node"]] == COMPOSE["services"]["node"]["command"]
+    (lan.mac.folder / "token").write_text(code := "0123-4567-89ab-cdef")
+
     def command(image):
-        words = json.loads(instruction(image, "ENTRYPOINT")) + COMPOSE["services"][image].get("command", [])
-        return [word.replace("coordinator:", f"{lan.mac.address}:") for word in words]
+        words = json.loads(instruction(image, "ENTRYPOINT")) + arguments[image]
+        return [word.replace("rdzv-coordinator:", f"{lan.mac.address}:") for word in words]
 
     def is_healthy(machine, image):
         check = machine.start(*json.loads(instruction(image, "HEALTHCHECK").partition("CMD")[2]))
@@ -105,6 +116,7 @@ def test_the_containers_commands_work_outside_a_container(lan):
     assert not is_healthy(pc, "node")
     lan.mac.start(*command("coordinator"))
     until(lambda: is_healthy(lan.mac, "coordinator"), "a healthy coordinator")
-    node = pc.start(*command("node"), "trainer.steps=200")
+    shutil.copytree(lan.home, pc.folder / "home", symlinks=True, ignore=shutil.ignore_patterns("pairings"))
+    node = pc.start(*command("node"), "trainer.steps=200", env={"RDZV_HOME": "home", "RDZV_TOKEN": code})
     until(lambda: is_healthy(pc, "node"), "a healthy node")
     assert "has finished" in node.wait()

@@ -1,11 +1,15 @@
 """Windows' own Python and torch, under Wine, with `rdzv serve` on Linux."""
 
+import json
+import os
 import re
 import shutil
 
 import pytest
 
-from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.harness.lab import BIN, MAIN, ROOT, WORKLOAD
+from tests.harness.processes import until
+from tests.harness.ssh import ODD, copy_project
 from tests.harness.wine import WindowsPC, Wine
 from tests.workload.checker import check
 from tests.workload.job import Job, arm, commits, full_speed, trains
@@ -110,3 +114,40 @@ def test_a_windows_pc_pairs_and_trains_with_a_linux_one_through_the_relay(lan, w
     for node in nodes:
         assert clean(node.wait()).count("Using the relay") == 1
     check(lan.mac.run_folder(), job)
+
+
+def test_workers_meet_at_a_store_on_linux(lab, windows):
+    lab.mac.python(ROOT / "examples/store_host.py", lab.port)
+    script = ROOT / "examples/store_worker.py"
+    for worker in [
+        windows(f"{rank}").python(script, lab.endpoint, env={"RANK": rank, "WORLD_SIZE": 2}) for rank in range(2)
+    ]:
+        assert "the sum is 3" in worker.wait()
+
+
+def test_a_launch_starts_a_node_that_outlives_it_with_its_arguments_unchanged(lab, windows, wine):
+    """Wine has no sshd, so `ssh` hands its command straight to Windows' Python, which is only there as `py`."""
+    lab.serve()
+    pc, mac = windows("pc"), lab.mac.folder
+    copy_project(mac)
+    (mac / "scripts/install.py").write_text("")
+    (mac / "echo.py").write_text(
+        "import json, os, sys, time\nprint('Training with', json.dumps(sys.argv[1:]), flush=True)\n"
+        "while not os.path.exists('stop'): time.sleep(0.1)"
+    )
+    (pc.folder / ".venv").mkdir()
+    for name in ("Scripts", "Lib", "pyvenv.cfg"):
+        (pc.folder / ".venv" / name).symlink_to(wine.project / ".venv" / name)
+    (mac / "hosts.txt").write_text(f'pc folder="Z:{pc.folder}"')
+    (ssh := lab.folder / "ssh").write_text(
+        f'#!/bin/bash\n[ "${{@: -1}}" = "py -" ] && cat | wine {wine.system}/python.exe - 2>&1 | cat\n'
+    )
+    ssh.chmod(0o755)
+    env = wine.environment | {"PATH": f"{lab.folder}:{os.environ['PATH']}"}
+    flags = [f"--endpoint={lab.endpoint}", "--nnodes=1", "--script=echo.py"]
+    assert "1 of 1 PC started" in clean(lab.mac.start(BIN / "rdzv", "launch", *flags, *ODD, env=env).wait())
+    log, job = pc.folder / "outputs/node.log", pc.folder / "outputs/launch.json"
+    until(lambda: json.dumps(ODD) in log.read_text(), log.read_text)
+    assert job.exists()
+    (pc.folder / "stop").touch()
+    until(lambda: not job.exists(), "the node to end with 0")

@@ -29,6 +29,7 @@ class TrainerConfig(Section):
     eval_every: Count | None
     device: str
     precision: Precision
+    init_from: Name | None = None
     tf32: bool = True
     compile: bool = False
     loader_workers: Annotated[int, Field(ge=0)] | None
@@ -78,9 +79,23 @@ class Config(Section):
                 if f"${{{key}" not in OmegaConf.to_yaml(composed):
                     raise rdzv.RdzvError(f"{key} has no effect, as no setting refers to it. --help lists the settings.")
             chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
-            return Config.model_validate({**values, "task_name": str(chosen or "task").rpartition("/")[2]})
+            return Config.model_validate(
+                {**_with_local_copies(values), "task_name": str(chosen or "task").rpartition("/")[2]}
+            )
         except OmegaConfBaseException as error:
             raise rdzv.RdzvError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
             raise rdzv.RdzvError("\n".join(problems)) from error
+
+
+def _with_local_copies(value: Any) -> Any:
+    """`shared:NAME` stands for something on the coordinator, and `shared:NAME/PART` for a part of it."""
+    if isinstance(value, dict):
+        return {key: _with_local_copies(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_local_copies, value))
+    if isinstance(value, str) and value.startswith("shared:"):
+        name, _, part = value.removeprefix("shared:").partition("/")
+        return str(rdzv.fetch_shared(name) / part)
+    return value

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import os
 import re
 import sys
@@ -14,10 +15,12 @@ import hydra
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 
 import rdzv
+from train.sweep import present_job
 
 # A wheel has conf/ inside this package; a checkout has it beside.
 _HERE = Path(__file__).resolve().parent
@@ -30,21 +33,31 @@ def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
     # Python 3.14 checks that each help text is a string, and one of Hydra's is not.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined, unused-ignore]
     sys.argv[1:] = map(_quoted_if_needed, sys.argv[1:])
+    _read_yaml_as_saved()
     failures: list[Exception] = []
 
     def start(composed: DictConfig) -> None:
         try:
-            if not failures:
+            if all(isinstance(failure, rdzv.Diverged) for failure in failures):  # a sweep goes on after that
                 main(composed)
         except Exception as error:  # kept from Hydra, which would add a banner and its own frames
             failures.append(error)
+            if isinstance(error, rdzv.Diverged) and (job := present_job()):
+                rdzv.say(f"The sweep's run with {job.label} has failed: {error}")
 
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(start)()
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
         raise rdzv.RdzvError(_explain(error)) from error
     if failures:
-        raise failures[0]
+        raise failures[-1]
+
+
+def _read_yaml_as_saved() -> None:
+    """Hydra opens a file as UTF-8, and misses a `# @package` line behind a BOM. Its plugins are loaded first."""
+    Plugins.instance()
+    source = sys.modules["hydra._internal.core_plugins.file_config_source"]
+    source.open = lambda path, **_: io.StringIO(rdzv.read_text(path))  # type: ignore[attr-defined]
 
 
 def _quoted_if_needed(argument: str) -> str:
@@ -81,7 +94,7 @@ def _known_keys() -> set[str]:
     keys = set()
     for path in CONF.rglob("*.yaml"):
         prefix = "" if path.parent.name in (CONF.name, "experiment") else f"{path.parent.name}."
-        keys |= {prefix + key for key, _ in flatten(OmegaConf.to_container(OmegaConf.load(path)))}
+        keys |= {prefix + key for key, _ in flatten(OmegaConf.to_container(OmegaConf.create(rdzv.read_text(path))))}
     return keys | {path.name for path in CONF.iterdir() if path.is_dir()}
 
 

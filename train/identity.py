@@ -13,6 +13,7 @@ import rdzv
 from train.config import Config
 from train.hydra_app import flatten
 from train.seeds import reseed
+from train.sweep import present_job
 from train.task import CheckedTask
 
 MOST_SAMPLES = 4096
@@ -25,12 +26,19 @@ _ANCHORED_PATH = re.compile(r"([A-Za-z]:[\\/]|/|\\\\|(~|\.\.?)[\\/])\w.*")
 
 
 def replica_settings(
-    config: Config, task: CheckedTask, data: tuple[Any, Any], steps: int, evaluate_every: int, loss_scaling: bool
+    config: Config,
+    task: CheckedTask,
+    data: tuple[Any, Any],
+    steps: int,
+    evaluate_every: int,
+    loss_scaling: bool,
+    first_weights: str | None,
 ) -> rdzv.Settings:
     trainer = config.trainer
     fixed = {
         **{key: value for key, value in flatten(config.task, "task.") if not _is_local(key, value)},
         **dict(flatten(config.model_dump(include={"seed", "optimizer", "schedule"}))),
+        **({"trainer.init_from": f"weights with the hash {first_weights}"} if first_weights else {}),
         "sync.mode": config.sync.mode,
         "trainer.global_batch": trainer.global_batch,
         "trainer.clip_norm": trainer.clip_norm,
@@ -48,6 +56,7 @@ def replica_settings(
         evaluate_every=None if data[1] is None else evaluate_every,
         loss_scaling=loss_scaling,
         sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
+        sweep=present_job(),
         directory=os.path.expanduser(config.output_dir),
         checkpoint_every_seconds=config.checkpoint.every_seconds,
         checkpoint_keep=config.checkpoint.keep,

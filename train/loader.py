@@ -43,8 +43,10 @@ class Loader:
 
     def micro_batches(self, step: rdzv.Step) -> Iterator[tuple[Any, float, bool]]:
         """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
-        number = next(self._evaluations) if step.is_evaluation else step.number
-        self._plan.share = step.share
+        return self.batches(next(self._evaluations) if step.is_evaluation else step.number, step.share)
+
+    def batches(self, number: int, share: rdzv.Share) -> Iterator[tuple[Any, float, bool]]:
+        self._plan.share = share
         mine = self._plan.mine(number)
         for index, piece in mine:
             batch, weight = self._take((number, index)) or self._pieces[piece]

@@ -22,6 +22,7 @@ from train.seeds import reseed
 from train.targets import build
 from train.task import CheckedTask
 from train.warm_up import warm_up
+from train.weights import load_weights, read_weights
 
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
 
@@ -46,6 +47,10 @@ class Trainer:
 
         torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
         self.model = self.hardware.place(self.task.build_model())
+        first_weights = None
+        if source := trainer.init_from:
+            weights, first_weights = read_weights(source, config.output_dir)
+            load_weights(self.model, weights, source)
 
         epoch = self.order.steps_per_epoch
         self.steps = trainer.steps or math.ceil(trainer.epochs * epoch)
@@ -57,6 +62,7 @@ class Trainer:
             steps=self.steps,
             evaluate_every=trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch),
             loss_scaling=self.hardware.precision == "fp16",
+            first_weights=first_weights,
         )
 
     def run(self) -> None:

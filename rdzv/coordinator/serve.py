@@ -22,6 +22,7 @@ from rdzv.coordinator.ports import holder_of
 from rdzv.errors import RdzvError, Unreachable
 from rdzv.etcd import Etcd
 from rdzv.hub.server import HubServer
+from rdzv.layout import SERVE_LOCK
 from rdzv.orphans import OrphanGuard
 from rdzv.pairing.authority import Authority
 from rdzv.pairing.discovery import discover
@@ -42,7 +43,7 @@ class Options:
     reset_pairings: bool
 
 
-class Coordinator:
+class Server:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._etcd_data = options.directory / "etcd"
@@ -85,7 +86,7 @@ class Coordinator:
         directory = self._options.directory
         try:
             (directory / "runs").mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(directory / "serve.lock", timeout=0))
+            stack.enter_context(FileLock(directory / SERVE_LOCK, timeout=0))
         except Timeout:
             raise RdzvError(f"Another `rdzv serve` is using {directory}. Stop it, or choose another --dir.") from None
         except OSError as error:

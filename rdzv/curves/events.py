@@ -14,10 +14,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import TypeAdapter
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rdzv.curves.records import Batch, Point
+from rdzv.console import plain_name
+from rdzv.curves.records import HPARAMS, Batch, Point
 from rdzv.files import replacing
 
 _PREFIX = "events.out.tfevents."
@@ -51,6 +54,18 @@ class EventFile:
             else:
                 with self._path.open("ab") as file:
                     file.write(b"".join(_record(point)[2] for point in points))
+
+    def numbers(self) -> dict[str, list[tuple[int, float]]]:
+        """Each curve's steps and values."""
+        curves = defaultdict(list)
+        if self._folder.exists():
+            with FileLock(self._folder / ".lock"):
+                self._catch_up()
+                for step, tag, framed in self._records():
+                    value = event_pb2.Event.FromString(framed[_HEAD_BYTES:-_TAIL_BYTES]).summary.value[0]
+                    if value.HasField("simple_value"):
+                        curves[tag].append((step, value.simple_value))
+        return curves
 
     def _has(self, tag: str, step: int) -> bool:
         steps = self._steps[tag]
@@ -104,7 +119,9 @@ class EventFile:
 def _record(point: Point) -> _Record:
     tag, step, value, wall_time = point
     summary = summary_pb2.Summary()
-    if isinstance(value, str):
+    if tag == HPARAMS:
+        summary = _hparams(str(value))
+    elif isinstance(value, str):
         # TensorBoard reads text as Markdown. An indented block stays plain text, whatever it holds.
         block = "".join(f"    {line}\n" for line in value.splitlines())
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block.encode(errors="replace")])
@@ -112,6 +129,13 @@ def _record(point: Point) -> _Record:
     else:
         summary.value.add(tag=tag, simple_value=value)
     return step, tag, _framed(event_pb2.Event(wall_time=wall_time, step=step, summary=summary))
+
+
+def _hparams(text: str) -> summary_pb2.Summary:
+    settings = TypeAdapter(dict[str, bool | float | str]).validate_json(text)
+    return hparams_pb(
+        {plain_name(key): plain_name(value) if isinstance(value, str) else value for key, value in settings.items()}
+    )
 
 
 def _framed(event: event_pb2.Event) -> bytes:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rdzv import console
-from rdzv.curves.records import MOST_IN_A_BATCH, Batch, Point
+from rdzv.curves.records import MOST_IN_A_BATCH, Batch, Point, local_clock, stamped
 from rdzv.errors import RdzvError, Unreachable
 from rdzv.files import replacing
 
@@ -16,7 +16,15 @@ INTERVAL_SECONDS = 1.0
 
 
 class Journal:
-    def __init__(self, outbox: Path, deliver: Callable[[Batch], None], worker: str, recipe: str) -> None:
+    def __init__(
+        self,
+        outbox: Path,
+        deliver: Callable[[Batch], None],
+        worker: str,
+        recipe: str,
+        clock: Callable[[], float] = local_clock,
+    ) -> None:
+        self._clock = clock
         self._outbox = outbox
         self._deliver = deliver
         self._blank = Batch(worker=worker, recipe=recipe)
@@ -44,7 +52,7 @@ class Journal:
 
     def add_line(self, line: str) -> None:
         with self._lock:
-            self._lines.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+            self._lines.append(stamped(line, self._clock()))
 
     def undelivered(self) -> list[Point]:
         """For a worker that heals from this one, in case this one dies before it can deliver them."""

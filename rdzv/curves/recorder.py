@@ -8,6 +8,10 @@ from rdzv.curves.records import Batch
 from rdzv.layout import RunFolder
 
 
+def log_name(worker: str) -> str:
+    return re.sub(r"[^\w-]", "-", worker)[:80]
+
+
 class Recorder:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -17,6 +21,6 @@ class Recorder:
         self._events.add(batch)
         if batch.lines:
             self._folder.logs.mkdir(parents=True, exist_ok=True)
-            name = re.sub(r"[^\w-]", "-", batch.worker)[:80]
+            name = log_name(batch.worker)
             with (self._folder.logs / f"worker-{name}.log").open("a", encoding="utf-8", errors="replace") as file:
                 file.writelines(f"{plain(line)}\n" for line in batch.lines)

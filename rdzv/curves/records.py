@@ -1,11 +1,13 @@
 """What a worker reports."""
 
+import time
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
 from rdzv.console import plain_name
 
+HPARAMS = "_hparams_/session_start_info"  # TensorBoard's own tag; our point holds the settings as JSON
 MOST_IN_A_BATCH = 10_000  # of points, and of lines
 
 Tag = Annotated[str, AfterValidator(plain_name)]
@@ -19,3 +21,12 @@ class Batch(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     is_leftover: bool = False  # from an earlier process, so its recipe may be out of date
     points: list[Point] = Field(default=[], max_length=MOST_IN_A_BATCH)
     lines: list[str] = Field(default=[], max_length=MOST_IN_A_BATCH)
+
+
+def local_clock() -> float:
+    """Seconds since 1970 by this machine's wall clock, with its time zone counted in."""
+    return time.time() + time.localtime().tm_gmtoff
+
+
+def stamped(line: str, clock: float) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(clock))} {line}"

@@ -20,12 +20,17 @@ from rdzv.torch_private import gloo_group
 BACKEND = "staged_gloo"
 
 
-def init_process_group(device: str = "auto", timeout: timedelta = timedelta(minutes=30)) -> torch.device:
-    """In place of `torch.distributed.init_process_group`. Returns this worker's device, as `pick_device` does."""
+def init_process_group(
+    device: str = "auto", timeout: timedelta = timedelta(minutes=30), store: str | None = None
+) -> torch.device:
+    """In place of `torch.distributed.init_process_group`. Returns this worker's device, as `pick_device` does.
+
+    Without a launcher, `store` is the address of a machine that runs `host_store`.
+    """
     explain_errors()
     picked = pick_device(device)
     transports = Transports(console.worker_name(), picked)
-    meeting = meet(transports.offer, timeout)
+    meeting = meet(transports.offer, timeout, store)
     why_gloo = why_not_nccl(meeting.offers)
     if os.environ.get("LOCAL_RANK", "0") == "0":
         transports.tell(why_gloo)

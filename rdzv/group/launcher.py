@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from rdzv import addresses
 from rdzv.errors import RdzvError
+from rdzv.group.tcp_store import join_store
 from rdzv.group.transports import Offer
 from rdzv.membership.records import Member
 from rdzv.network.causes import mixed_systems
@@ -34,19 +35,14 @@ class Meeting:
     address: str  # this worker's, as its peers can reach it
 
 
-def meet(offer: Offer, timeout: timedelta) -> Meeting:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+def meet(offer: Offer, timeout: timedelta, store_at: str | None = None) -> Meeting:
+    if not store_at and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         # Windows has no HashStore. This one removes its file when it is freed.
         lonely = dist.FileStore(os.path.join(tempfile.gettempdir(), f"rdzv-{secrets.token_hex(6)}"), 1)
         return Meeting(lonely, 0, ["0"], [offer], addresses.LOOPBACK)
-    if sys.platform == "win32":
-        mend_windows_store()
-    try:
-        server, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    except ValueError as error:
-        raise RdzvError(f"{error}. Start this script with torchrun.") from error
+    server, rank, size, host = join_store(store_at, timeout) if store_at else _join_launcher(timeout)
     store = dist.PrefixStore(_fresh_prefix(server, rank, size), server)
-    address = addresses.own_address(os.environ["MASTER_ADDR"])
+    address = addresses.own_address(host)
     node = os.environ.get("GROUP_RANK", str(rank))
     me = Member(id=str(rank), node=node, name=offer.name, address=address, place=locate(address, None))
     store.set(f"worker/{rank}", _Arrival(member=me, offer=offer).model_dump_json())
@@ -56,6 +52,16 @@ def meet(offer: Offer, timeout: timedelta) -> Meeting:
         raise RdzvError(str(cause))
     address = addresses.address_among(address, [each.address for each in members])
     return Meeting(store, rank, [each.node for each in members], [each.offer for each in everyone], address)
+
+
+def _join_launcher(timeout: timedelta) -> tuple[dist.Store, int, int, str]:
+    if sys.platform == "win32":
+        mend_windows_store()
+    try:
+        server, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    except ValueError as error:
+        raise RdzvError(f"{error}. Start this script with torchrun.") from error
+    return server, rank, size, os.environ["MASTER_ADDR"]
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:

@@ -1,5 +1,6 @@
 """A worker's side of the hub."""
 
+import json
 import secrets
 import ssl
 import time
@@ -15,13 +16,26 @@ from pydantic import BaseModel
 
 from rdzv.access import Access, unreachable
 from rdzv.addresses import HUB_PORT_OFFSET, Endpoint
-from rdzv.checkpoint.manifest import Damaged, Manifest
+from rdzv.checkpoint.manifest import Damaged, File, Manifest
 from rdzv.console import say
-from rdzv.curves.records import Batch
+from rdzv.curves.records import Batch, local_clock
 from rdzv.errors import RdzvError
-from rdzv.hub.messages import CHUNK_BYTES, MOST_STRANGER_BYTES, Answer, Application, Greeting, Newest, Offer
+from rdzv.hub.messages import (
+    CHUNK_BYTES,
+    LISTING,
+    MOST_STRANGER_BYTES,
+    RUNS,
+    SIZES,
+    Answer,
+    Application,
+    Greeting,
+    Newest,
+    Offer,
+    StoredRun,
+)
 
 CONNECT_SECONDS = 3
+HASHING_SECONDS = 3600  # a shared folder, the first time
 REPLY_SECONDS = 120  # the hub may be hashing gigabytes
 
 
@@ -29,10 +43,40 @@ class Hub:
     def __init__(self, access: Access, etcd: Endpoint) -> None:
         self._access = access
         self.endpoint = _beside(etcd)
+        self._clock_offset = local_clock() - time.time()
         self._sender = secrets.token_hex(6)
 
     def greet(self) -> Greeting:
-        return Greeting.model_validate_json(self._request("GET", "health", CONNECT_SECONDS).data)
+        greeting = Greeting.model_validate_json(self._request("GET", "health", CONNECT_SECONDS).data)
+        self._clock_offset = greeting.clock - time.time()
+        return greeting
+
+    def clock(self) -> float:
+        """The coordinator's wall clock, as of the last greeting, so that all logs of a run can be merged."""
+        return time.time() + self._clock_offset
+
+    def runs(self) -> list[StoredRun]:
+        return RUNS.validate_json(self._request("GET", "runs").data)
+
+    def remove(self, run: str) -> None:
+        self._request("DELETE", _in(run, "").rstrip("/"))
+
+    def curves(self, run: str) -> dict[str, list[tuple[int, float]]]:
+        curves = json.loads(self._request("GET", _in(run, "curves")).data)
+        return {tag: [(step, value) for step, value in points] for tag, points in curves.items()}
+
+    def log_sizes(self, run: str) -> dict[str, int]:
+        return SIZES.validate_json(self._request("GET", _in(run, "logs"), 15).data)
+
+    def log(self, run: str, worker: str, start: int, end: int) -> bytes:
+        span = {"Range": f"bytes={start}-{end - 1}"}
+        return self._request("GET", _in(run, f"logs/{quote(worker, safe='')}"), 15, headers=span).data
+
+    def shared(self, name: str) -> dict[str, File]:
+        return LISTING.validate_json(self._request("GET", f"shared/{quote(name, safe='')}", HASHING_SECONDS).data)
+
+    def download_shared(self, file: File, target: Path) -> None:
+        self._download(f"content/{file.sha256}", file.size, target)
 
     def stream(
         self, method: str, path: str, seconds: float, body: Iterable[Any] | None = None
@@ -50,16 +94,8 @@ class Hub:
         return Manifest.from_text(reply.manifest) if reply.manifest else None
 
     def download(self, run: str, manifest: Manifest, folder: Path) -> None:
-        """Goes on from whatever an earlier call left in `folder`."""
-        for name, expected in manifest.files.items():
-            with (folder / name).open("ab") as file:
-                while file.tell() < expected.size:
-                    span = {"Range": f"bytes={file.tell()}-{file.tell() + CHUNK_BYTES - 1}"}
-                    path = f"checkpoints/{manifest.name}/{name}"
-                    response = self._request("GET", _in(run, path), headers=span, seconds=15, allow=(404, 416))
-                    if response.status != 206:
-                        raise Damaged(f"the coordinator no longer has all of {name}")
-                    file.write(response.data)
+        for name, file in manifest.files.items():
+            self._download(_in(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
 
     def upload(self, run: str, manifest: Manifest, folder: Path, keep: int, hurry: Callable[[], bool]) -> bool:
         """Send what the hub still lacks. False if another node is at it, so that we should ask again."""
@@ -79,6 +115,16 @@ class Hub:
                         if not hurry():
                             time.sleep(time.monotonic() - started)  # leave the link to gradients half the time
         return answer.state == "done"
+
+    def _download(self, path: str, size: int, target: Path) -> None:
+        """Goes on from whatever an earlier call left in `target`."""
+        with target.open("ab") as file:
+            while file.tell() < size:
+                span = {"Range": f"bytes={file.tell()}-{file.tell() + CHUNK_BYTES - 1}", "Accept-Encoding": "identity"}
+                response = self._request("GET", path, headers=span, seconds=15, allow=(404, 416))
+                if response.status != 206:
+                    raise Damaged(f"the coordinator no longer has all of {target.name}")
+                file.write(response.data)
 
     def _post(self, run: str, path: str, message: BaseModel, seconds: float = REPLY_SECONDS) -> bytes:
         headers = {"Content-Type": "application/json"}

@@ -3,6 +3,7 @@
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from rdzv.checkpoint.manifest import Damaged, FileName, Manifest
@@ -15,7 +16,8 @@ CLAIM_SECONDS = 10  # after so long without a chunk, another node may take over
 
 
 class Intake:
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: Shelf, note: Callable[[str], None]) -> None:
+        self._note = note
         self._shelf = shelf
         self._lock = threading.Lock()
         self._claim: tuple[str, Manifest] | None = None
@@ -46,6 +48,7 @@ class Intake:
             try:
                 verify(folder, manifest)
                 self._shelf.commit(folder, manifest, offer.keep)
+                self._note(f"The checkpoint of step {manifest.position.step} is safe here.")
             finally:
                 self._claim = None
                 shutil.rmtree(folder, ignore_errors=True)

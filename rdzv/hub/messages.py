@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
-from rdzv.checkpoint.manifest import FileName
+from rdzv.checkpoint.manifest import File, FileName
 
 CHUNK_BYTES = 4 << 20
 MOST_STRANGER_BYTES = 4096  # in a message to or from a machine that is not paired
@@ -27,8 +27,17 @@ class Greeting(BaseModel):
     name: str  # the coordinator's host name
     machine: str
     seen_as: str  # the address that the request came from
+    clock: float
     free_bytes: int
     versions: dict[str, str]
+
+
+class StoredRun(BaseModel, ser_json_inf_nan="constants"):
+    name: str
+    checkpoint: int | None  # the newest one's step
+    steps: int | None
+    validation: dict[str, float] | None
+    size_bytes: int
 
 
 class Newest(BaseModel):
@@ -45,3 +54,9 @@ class Offer(BaseModel):
 class Answer(BaseModel):
     state: Literal["done", "busy", "send"]  # busy: another node is sending
     received: dict[FileName, int] = {}
+
+
+MOST_SHARED_FILES = 200_000
+RUNS: TypeAdapter[list[StoredRun]] = TypeAdapter(list[StoredRun])
+SIZES: TypeAdapter[dict[str, int]] = TypeAdapter(dict[str, int])
+LISTING: TypeAdapter[dict[str, File]] = TypeAdapter(dict[str, File])  # by path, with the shared name as its first part

@@ -18,12 +18,14 @@ from rdzv.checkpoint.manifest import Damaged, FileName
 from rdzv.checkpoint.shelf import NAME_PATTERN, Shelf
 from rdzv.console import say
 from rdzv.curves.recorder import Recorder
-from rdzv.curves.records import Batch
+from rdzv.curves.records import Batch, local_clock, stamped
 from rdzv.errors import RdzvError
 from rdzv.hub.frames import PIECE_BYTES
 from rdzv.hub.intake import Intake
+from rdzv.hub.library import Library
 from rdzv.hub.messages import CHUNK_BYTES, MOST_STRANGER_BYTES, Application, Greeting, Newest, Offer
 from rdzv.hub.relay import Relay
+from rdzv.hub.shares import Shares
 from rdzv.layout import RunFolder
 from rdzv.pairing.authority import Authority
 from rdzv.versions import versions
@@ -39,9 +41,12 @@ _FILE = "{file:" + "|".join(get_args(FileName)).replace(".", r"\.") + "}"
 
 class _Run:
     def __init__(self, folder: RunFolder) -> None:
-        self.intake = Intake(Shelf(folder.checkpoints, say))
+        self.intake = Intake(Shelf(folder.checkpoints, say), self._note)
         self.recorder = Recorder(folder)
         self.recording = asyncio.Lock()
+
+    def _note(self, line: str) -> None:
+        self.recorder.add(Batch(worker="coordinator", recipe="0", lines=[stamped(line, local_clock())]))
 
 
 class HubServer:
@@ -62,6 +67,8 @@ class HubServer:
                 web.get("/v1/zeros", self._zeros),
                 web.put(_RELAY, relay.up),
                 web.get(_RELAY, relay.down, allow_head=False),
+                *Library(root, forget=lambda name: self._runs.pop(name, None)).routes,
+                *Shares(root).routes,
                 web.get("/v1/runs/{run}/newest", self._newest),
                 web.get("/v1/runs/{run}/checkpoints/{name:" + NAME_PATTERN + "}/" + _FILE, self._download),
                 web.post("/v1/runs/{run}/offers", self._offer),
@@ -117,6 +124,7 @@ class HubServer:
         greeting = Greeting(
             name=socket.gethostname(),
             machine=machine_id(),
+            clock=local_clock(),
             seen_as=request.remote or "",
             free_bytes=free,
             versions=self._versions,

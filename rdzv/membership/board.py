@@ -14,18 +14,25 @@ from rdzv.membership.records import Generation, Member, Role, View
 
 PROTOCOL = "v1"
 RETRY_SECONDS = 0.2
+ORDER_SECONDS = 3600
 
 Record = TypeVar("Record", bound=BaseModel)
 
 
+def order_to_leave(etcd: Etcd, rdzv_id: str, node: str) -> None:
+    """It names one start of one node, so it cannot hit a later one."""
+    etcd.put(f"{_prefix(rdzv_id)}leave/{node}", b"", etcd.grant(ORDER_SECONDS))
+
+
 class Board:
-    """The keys, for each role: `ROLE/members/ID`, `ROLE/generation` and `ROLE/roll-call/GENERATION`."""
+    """The keys: `leave/NODE`, and for each role `ROLE/members/ID`, `ROLE/generation`, `ROLE/roll-call/GENERATION`."""
 
     def __init__(self, etcd: Etcd, rdzv_id: str) -> None:
         self.etcd = etcd
-        self.prefix = f"/rdzv/{PROTOCOL}/{quote(rdzv_id, safe='')}/"
+        self.prefix = _prefix(rdzv_id)
         self._entries = etcd.read(self.prefix)[0]  # replaced on each change, so readers need no lock
         self._views: dict[Role, tuple[dict[str, Entry], View]] = {}
+        self._leavers: set[str] = set()
         self._changed = threading.Event()
         self._closed = threading.Event()
         self._watch: Watch | None = None
@@ -33,6 +40,12 @@ class Board:
 
     def entry(self, key: str) -> Entry | None:
         return self._entries.get(self.prefix + key)
+
+    def must_leave(self, node: str) -> bool:
+        """Once seen, an order holds even if etcd is wiped."""
+        if self.entry(f"leave/{node}"):
+            self._leavers.add(node)
+        return node in self._leavers
 
     def view(self, role: Role) -> View:
         entries = self._entries
@@ -88,6 +101,10 @@ class Board:
     def _show(self, entries: dict[str, Entry]) -> None:
         self._entries = entries
         self._changed.set()
+
+
+def _prefix(rdzv_id: str) -> str:
+    return f"/rdzv/{PROTOCOL}/{quote(rdzv_id, safe='')}/"
 
 
 @lru_cache(maxsize=512)

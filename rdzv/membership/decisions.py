@@ -53,11 +53,20 @@ def by_seniority(view: View) -> list[Member]:
     return [view.members[id_] for id_ in dict.fromkeys([*sitting, *view.members]) if id_ in view.members]
 
 
+def is_overtaken(view: View, member: Member) -> bool:
+    """Nobody starts a sweep's next job before the last one is over."""
+    return bool(member.sweep) and any(
+        each.sweep == member.sweep and each.job > member.job for each in view.members.values()
+    )
+
+
 def seat(view: View) -> Seating:
     """Who would be in a generation that was formed now. The view must have a member."""
     members = by_seniority(view)
+    moved_on = Wait("The sweep has moved on.")
+    left_out: dict[str, Wait | TurnedAway] = {each.id: moved_on for each in members if is_overtaken(view, each)}
+    members = [member for member in members if member.id not in left_out]
     senior = members[0]
-    left_out: dict[str, Wait | TurnedAway] = {}
     for member in members:
         differences = member.identity.differences(senior.identity)
         if member.script != senior.script:

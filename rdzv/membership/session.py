@@ -35,7 +35,7 @@ class Session:
         self._publishing = threading.Lock()
         self._trouble: RdzvError | None = None
         self._steady_since = self._heard_at = time.monotonic()
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         threading.Thread(target=self._keep_beating, name="rdzv-heartbeat", daemon=True).start()
 
     @property
@@ -144,8 +144,8 @@ class Session:
             view = self.view
 
     def close(self) -> None:
-        if not self._closed.is_set():
-            self._closed.set()
+        if not self.closed.is_set():
+            self.closed.set()
             with suppress(RdzvError):
                 self.board.etcd.revoke(self.lease, timeout=1)
                 if self._is_mine(view := self.view):
@@ -181,7 +181,7 @@ class Session:
                 self._published = member
 
     def _keep_beating(self) -> None:
-        while not self._closed.is_set():
+        while not self.closed.is_set():
             try:
                 self._beat()
                 self._trouble, self._heard_at = None, time.monotonic()
@@ -189,12 +189,12 @@ class Session:
                 self._trouble = Unreachable(str(error))
                 self._steady_since = time.monotonic()
                 self.board.reconnect()
-            self._closed.wait(self._lease_seconds / BEATS_PER_LEASE)
+            self.closed.wait(self._lease_seconds / BEATS_PER_LEASE)
 
     def _beat(self) -> None:
         etcd = self.board.etcd
         alive = self.lease and etcd.keep_alive(self.lease, timeout=max(1, self._lease_seconds / 2))
-        if self._closed.is_set():
+        if self.closed.is_set():
             return
         if not alive:
             lease = etcd.grant(self._lease_seconds)

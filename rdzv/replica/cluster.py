@@ -8,6 +8,8 @@ import torch
 from rdzv.group.base import Alone, Group
 from rdzv.hub.client import Hub
 from rdzv.identity import Identity
+from rdzv.replica.settings import SweepJob
+from rdzv.replica.vitals import Vitals
 from rdzv.replica.watchdog import Watchdog
 
 
@@ -18,7 +20,9 @@ class Worker:
     identity: Identity
     device: torch.device
     outcome: str  # names this run at this length
+    sweep: SweepJob | None
     watchdog: Watchdog
+    vitals: Vitals
     is_leaving: Callable[[], bool]
     on_long_wait: Callable[[], None]
 
@@ -55,6 +59,10 @@ class Cluster:
 
     def could_do_better(self) -> bool:
         """Whether a new group might do without the relay. Asked at every step; never waits."""
+        return False
+
+    def is_ordered_to_leave(self) -> bool:
+        """By `rdzv stop`. Asked at every step; never waits."""
         return False
 
     def has_ended(self) -> bool:

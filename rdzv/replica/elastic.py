@@ -8,11 +8,13 @@ from functools import partial
 from rdzv import addresses
 from rdzv.access import patiently
 from rdzv.console import Waiting, count, say, worker_name
+from rdzv.control.beacons import keep_showing
 from rdzv.errors import GenerationBroken
 from rdzv.etcd import Etcd
 from rdzv.group.base import Group
 from rdzv.group.transports import Transports
 from rdzv.hub.client import Hub
+from rdzv.identity import digest
 from rdzv.launch import DEFAULT_ID, Launch
 from rdzv.membership import decisions
 from rdzv.membership.board import Board
@@ -66,12 +68,15 @@ class ElasticCluster(Cluster):
             address=address,
             port=self._door.port,
             place=place,
+            sweep=digest(worker.sweep.sweep) if worker.sweep else "",
+            job=worker.sweep.number if worker.sweep else 0,
             min_nodes=launch.min_nodes,
             max_nodes=launch.max_nodes,
             node_rank=node.node_rank if node else 0,
             identity=worker.identity.model_copy(update={"adjustable": adjustable}),
         )
         self._session = Session(self._board, "workers", member, launch.lease_seconds)
+        keep_showing(self._session, partial(worker.vitals.beacon, launch.node))
         self._hangs = Hangs(self._session, worker.watchdog)
         self._peers = Peers(self._session, self._hangs, launch.lease_seconds)
         self._connector = Connector(self._session, self._peers, transports, self.hub)
@@ -116,7 +121,7 @@ class ElasticCluster(Cluster):
     def must_meet(self) -> bool:
         view = self._session.view
         last = view.generation
-        return bool(last and last.state == "open" and view.members.keys() & last.members)
+        return bool(last and last.state == "open" and view.members.keys() & last.members) and not self.has_ended()
 
     def was_dropped(self) -> bool:
         return self.has_ended() or bool(self._present and decisions.is_replaced(self._session.view, self._present))
@@ -124,9 +129,13 @@ class ElasticCluster(Cluster):
     def could_do_better(self) -> bool:
         return self._could_do_better()
 
+    def is_ordered_to_leave(self) -> bool:
+        return self._board.must_leave(self._launch.node)
+
     def has_ended(self) -> bool:
-        last = self._session.view.generation
-        return bool(last and last.outcome == self._worker.outcome and last.id != self._outdated_end)
+        last = (view := self._session.view).generation
+        is_recorded = bool(last and last.outcome == self._worker.outcome and last.id != self._outdated_end)
+        return is_recorded or decisions.is_overtaken(view, self._session.member)
 
     def finish(self) -> None:
         if not self.has_ended():

@@ -10,13 +10,20 @@ from pathlib import Path
 from torch import nn
 
 from rdzv.identity import Identity, digest, hash_source
+from rdzv.layout import fit_for_a_run
 from rdzv.replica.settings import Settings
 from rdzv.sync.settings import shaping
 
 
 def name_of_run(settings: Settings, rdzv_id: str | None) -> str:
     fixed = _as_text({**settings.fixed, **shaping(settings.sync)})
-    return rdzv_id or settings.run or f"{settings.name}-{digest(fixed, 8)}"
+    name = rdzv_id or settings.run or f"{settings.name}-{digest(fixed, 8)}"
+    return fit_for_a_run(f"{name},{settings.sweep.label}") if settings.sweep else name
+
+
+def hyperparameters(settings: Settings) -> dict[str, object]:
+    values = {**settings.fixed, **shaping(settings.sync), **settings.adjustable, "steps": settings.steps}
+    return {key: value if isinstance(value, int | float) else str(value) for key, value in values.items()}
 
 
 def identify(settings: Settings, run: str, model: nn.Module) -> Identity:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rdzv.checkpoint.snapshot import State
-from rdzv.errors import GenerationBroken, RdzvError
+from rdzv.errors import Diverged, GenerationBroken, RdzvError
 from rdzv.group.base import Group
 from rdzv.replica.step import Tally
 from rdzv.sync.base import Exchange, Totals, dense_gradient
@@ -45,6 +45,7 @@ class Outcome:
     metrics: dict[str, float] | None  # None: the step must be run again
     news: list[News]  # by rank
     timings: list[Any]
+    weight: float = 0  # of the whole batch
 
     def anyone(self, news: News) -> bool:
         return any(each & news for each in self.news)
@@ -123,7 +124,9 @@ class Reduction:
         weights = [each.weight for each in reports]
         self._buffers.settle([each.buffers for each in reports], weights)
         metrics = _means([each.sums for each in reports])
-        outcome = Outcome(metrics, [News(each.news) for each in reports], [each.timing for each in reports])
+        outcome = Outcome(
+            metrics, [News(each.news) for each in reports], [each.timing for each in reports], sum(weights)
+        )
         if self.is_evaluation:
             return outcome
 
@@ -149,9 +152,7 @@ class Reduction:
         if not all(reports[rank].news & News.AGAIN for rank in ranks):
             return diverged(f"{what}.")
         if self._group.rank in ranks:
-            return diverged(
-                f"{what}. This worker computes in fp16, which ends at 65504: try trainer.precision=fp32 here."
-            )
+            return RdzvError(f"{what}. This worker's fp16 ends at 65504: try trainer.precision=fp32 here.")
         return GenerationBroken("a worker's loss overflowed in fp16")
 
 
@@ -165,8 +166,8 @@ def _means(all_sums: Sequence[dict[str, tuple[float, float]]]) -> dict[str, floa
     return {name: totals[name] / weights[name] for name in sorted(totals)}
 
 
-def diverged(what: str) -> RdzvError:
-    return RdzvError(
+def diverged(what: str) -> Diverged:
+    return Diverged(
         f"{what} No checkpoint holds that step.\n"
         "Try a lower learning rate, a warm-up or gradient clipping, and check the data for NaN."
     )

@@ -1,5 +1,6 @@
 """The Replica's life: open, hand out steps, regroup when one fails, and store the result."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +12,7 @@ from rdzv import console
 from rdzv.checkpoint.manifest import Position
 from rdzv.checkpoint.snapshot import State, Stateful
 from rdzv.console import say
+from rdzv.curves.records import HPARAMS
 from rdzv.errors import GenerationBroken, RdzvError
 from rdzv.failures import explain_errors
 from rdzv.group.base import Group
@@ -20,13 +22,14 @@ from rdzv.layout import RunFolder
 from rdzv.replica.alignment import Alignment
 from rdzv.replica.cluster import Cluster, Worker
 from rdzv.replica.elastic import ElasticCluster
-from rdzv.replica.fingerprints import identify, name_of_run
+from rdzv.replica.fingerprints import hyperparameters, identify, name_of_run
 from rdzv.replica.fixed import FixedCluster
 from rdzv.replica.reduction import News, Outcome, Reduction
 from rdzv.replica.settings import Settings
 from rdzv.replica.signals import LeaveRequest
 from rdzv.replica.step import Step, Tally
 from rdzv.replica.storage import Storage
+from rdzv.replica.vitals import Vitals
 from rdzv.replica.watchdog import Watchdog
 from rdzv.speed.timekeeper import Timekeeper
 from rdzv.sync import modes
@@ -56,7 +59,7 @@ class Replica:
         if self._mode.state:
             self._state.add("rdzv.sync", self._mode.state)
         self._timekeeper = Timekeeper(self._mode, self.log)
-        self._leave = LeaveRequest()
+        self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
         self._step: Step | None = None  # the one that the loop is working on
         self._outcome: Outcome | None = None
@@ -109,7 +112,7 @@ class Replica:
                 yield self._begin_step()
                 self._end_step(self._group)
             elif self._leave:
-                raise SystemExit(128 + (self._leave.signal or 0))
+                raise self._leave.exit()
             elif self._cluster.has_ended():
                 self._alignment.look_for_checkpoint()
                 self._load_final_checkpoint()
@@ -131,7 +134,7 @@ class Replica:
             update_was_cut_short = bool(error and self._step and self._outcome and not self._step.is_evaluation)
             if not (self._others_go_on or update_was_cut_short):
                 self._save()
-                self._storage.deliver_before_leaving()
+                self._storage.deliver_before_leaving(lambda: not self._leave or self._leave.is_urgent())
             if self._others_go_on:
                 say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
             elif (saved := self._storage.saved[0]) and not self._storage.archive.write_error:
@@ -153,7 +156,9 @@ class Replica:
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
         outcome = digest([folder.name, identity.fixed, settings.steps])
-        cluster.enter(Worker(identity, self._state.device, outcome, self._watchdog, self._leave.__bool__, self._save))
+        self._vitals = Vitals(folder.name, settings.steps)
+        parts = self._watchdog, self._vitals, self._leave.__bool__, self._save
+        cluster.enter(Worker(identity, self._state.device, outcome, settings.sweep, *parts))
         opened.callback(cluster.close)
         self._leave.listen()
         opened.callback(self._leave.close)
@@ -185,6 +190,7 @@ class Replica:
             self._reduction = Reduction(self._state, group, self._mode, self._scale)
             with self._regrouping_on_a_fault():
                 self._timekeeper.join(group, self._alignment.align(group, self._timekeeper.introduction()))
+                self._vitals.joined(self.steps_done)
 
     @contextmanager
     def _regrouping_on_a_fault(self) -> Iterator[None]:
@@ -201,6 +207,7 @@ class Replica:
     def _leave_group(self) -> None:
         if self._group:
             self._group.close()
+            self._vitals.left()
             self._group = None
 
     def _begin_step(self) -> Step:
@@ -236,6 +243,9 @@ class Replica:
             self.log(f"{'val' if step.is_evaluation else 'train'}/{name}", value)
         if not step.is_evaluation:
             self.log("cluster/nodes", self.nodes)
+            self._vitals.committed(step.number, metrics.get("loss"), tally.weight, self._outcome.weight)
+            if step.number == 1:
+                self.log(HPARAMS, json.dumps(hyperparameters(self._settings)))
         self._watchdog.begin("reporting" if step.is_evaluation else "updating")
         return metrics
 
@@ -299,8 +309,8 @@ class Replica:
         is_final = self._is_final(self._position)
         if is_final:
             self._save()
-        if not self._storage.deliver(give_up=self._leave.__bool__):
-            raise SystemExit(128 + (self._leave.signal or 0))
+        if not self._storage.deliver(give_up=self._leave.is_urgent):
+            raise self._leave.exit()
         if is_final and (write_error := self._storage.archive.write_error) and not self._cluster.has_ended():
             raise RdzvError(f"{write_error}. Make room; the same command then resumes the run.")
         self._cluster.finish()

@@ -8,6 +8,18 @@ from rdzv.errors import RdzvError
 from rdzv.sync.settings import Sync
 
 
+@dataclass(frozen=True)
+class SweepJob:
+    """One of several runs that every node goes through in the same order."""
+
+    sweep: str
+    """The same for all of its jobs, and on all nodes."""
+
+    number: int
+    label: str
+    """What sets this job apart. It is added to the run's name."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     steps: int
@@ -36,6 +48,8 @@ class Settings:
 
     sync: Sync = field(default_factory=Sync)
     """How the workers combine their work."""
+
+    sweep: SweepJob | None = None
 
     directory: str | Path = "outputs"
     checkpoint_every_seconds: float = 60

@@ -1,8 +1,9 @@
-"""Ctrl-C as a request to leave after the present step."""
+"""Ctrl-C, or `rdzv stop`, as a request to leave after the present step."""
 
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -11,12 +12,19 @@ from rdzv import console
 
 
 class LeaveRequest:
-    def __init__(self) -> None:
+    def __init__(self, is_ordered: Callable[[], bool]) -> None:
+        self._is_ordered = is_ordered
         self.signal: int | None = None
         self._previous: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
+        return self.is_urgent() or self._is_ordered()
+
+    def is_urgent(self) -> bool:
         return self.signal is not None
+
+    def exit(self) -> SystemExit:
+        return SystemExit(128 + self.signal if self.signal else 0)
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():

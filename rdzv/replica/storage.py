@@ -10,6 +10,7 @@ from rdzv.checkpoint.snapshot import State
 from rdzv.console import Waiting, say, worker_name
 from rdzv.curves.journal import Journal
 from rdzv.curves.recorder import Recorder
+from rdzv.curves.records import local_clock
 from rdzv.errors import RdzvError
 from rdzv.hub.client import Hub
 from rdzv.identity import Identity, digest
@@ -29,7 +30,9 @@ class Storage:
             raise RdzvError(f"{problem} Choose another folder.") from error
         self.folder = folder
         deliver = partial(hub.record, folder.name) if hub else Recorder(folder).add
-        self.journal = Journal(folder.outbox, deliver, worker_name(), recipe=digest(identity.adjustable))
+        self.journal = Journal(
+            folder.outbox, deliver, worker_name(), digest(identity.adjustable), hub.clock if hub else local_clock
+        )
         self.archive = Archive(folder, hub, identity, settings.checkpoint_keep, self.journal.wait_until_delivered)
         self.saved = Position().order
         self._every_seconds = settings.checkpoint_every_seconds
@@ -46,9 +49,9 @@ class Storage:
             self.archive.save(state.capture(), position)
             self.saved, self._saved_at = position.order, time.monotonic()
 
-    def deliver_before_leaving(self) -> None:
+    def deliver_before_leaving(self, is_hurried: Callable[[], bool]) -> None:
         deadline = time.monotonic() + LEAVER_UPLOAD_SECONDS
-        self.deliver(give_up=lambda: bool(self._trouble) or time.monotonic() > deadline)
+        self.deliver(give_up=lambda: bool(self._trouble) or (is_hurried() and time.monotonic() > deadline))
 
     def deliver(self, give_up: Callable[[], bool]) -> bool:
         """Wait until the coordinator has everything."""

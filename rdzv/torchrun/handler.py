@@ -20,7 +20,9 @@ from torch.distributed.elastic.rendezvous import (
 
 from rdzv import addresses
 from rdzv.access import Access, patiently
-from rdzv.console import Waiting, count, say
+from rdzv.console import Waiting, count, present_wait, say
+from rdzv.control.beacons import NodeBeacon, keep_showing
+from rdzv.control.gauges import read_machine
 from rdzv.errors import GenerationBroken, RdzvError, Unreachable
 from rdzv.etcd import Etcd
 from rdzv.hub.client import Hub
@@ -34,6 +36,7 @@ from rdzv.network.presence import Presence
 from rdzv.pairing.discovery import discover, note_as_used
 from rdzv.store import SpaceStore
 from rdzv.torch_private import Agent
+from rdzv.torchrun.node_log import NodeLog
 from rdzv.torchrun.obstacles import warn_of_obstacles
 from rdzv.torchrun.options import Options
 from rdzv.torchrun.script import Script
@@ -64,6 +67,7 @@ class Handler(RendezvousHandler):
         self._agent: Agent | None = None
         self._session: Session | None = None
         self._presence: Presence | None = None
+        self._log: NodeLog | None = None
         self._script = Script()
         self._has_replicas = False
         self._was_spare = False
@@ -80,9 +84,12 @@ class Handler(RendezvousHandler):
         self._deadline = time.monotonic() + self._options.timeout
         self._was_spare = False
         session = self._session = self._session or self._enter()
-        while generation := session.next_generation(self._last_call_over, self._starts_alone, self._on_wait):
+        while generation := session.next_generation(self._last_call_over, self._needs_no_seat, self._on_wait):
             with suppress(GenerationBroken):
                 return self._meet(session, generation)
+        if session.board.must_leave(self._launch.node):
+            say("Stopped from the coordinator.")
+            raise SystemExit(0)
         if not self._has_replicas:
             say("The job has finished, and did not need this node.")
             raise SystemExit(0)
@@ -92,8 +99,12 @@ class Handler(RendezvousHandler):
     def num_nodes_waiting(self) -> int:
         """Anything above zero makes the agent restart its workers, without spending a restart."""
         session = self._session
+        if session and self._log:
+            self._log.look_for_run(session.board.view("workers"))
         if session is None or session.generation is None or self._notice_replicas():
             return 0
+        if session.board.must_leave(self._launch.node):
+            return 1
         view, generation = session.view, session.generation
         if view.generation and view.generation.id == generation.id and view.generation.state == "finished":
             return 0
@@ -126,6 +137,9 @@ class Handler(RendezvousHandler):
         """Leave, and no more: the agent also calls this after a failure, which must not end the others' run."""
         if self._session:
             self._session.close()
+        if log := self._log:
+            self._log = None
+            log.close()
         if self._presence:
             self._presence.close()
         return True
@@ -137,6 +151,7 @@ class Handler(RendezvousHandler):
         presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
         board = Board(etcd, self._launch.rdzv_id)
         presence.stand_by()
+        self._log = NodeLog(hub) if hub else None
         note_as_used(access)
         if access.protocol == "http":
             say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
@@ -167,7 +182,14 @@ class Handler(RendezvousHandler):
         if agent:
             Supervisor(agent, failed=self._withdraw_workers, succeeded=self._succeed)
         atexit.register(self.shutdown)  # after a signal, torchrun does not call it
-        return Session(board, "nodes", member, self._lease_seconds)
+        session = Session(board, "nodes", member, self._lease_seconds)
+        keep_showing(
+            session,
+            lambda: NodeBeacon(
+                node=launch.node, rdzv_id=launch.rdzv_id, machine=read_machine(member), waiting=present_wait()
+            ),
+        )
+        return session
 
     def _meet(self, session: Session, generation: Generation) -> RendezvousInfo:
         def check() -> None:
@@ -200,9 +222,11 @@ class Handler(RendezvousHandler):
         everyone = len(self._session.view.members) >= self._launch.max_nodes
         return everyone or self._session.steady_seconds >= self._options.last_call_timeout
 
-    def _starts_alone(self) -> bool:
-        """Whether to stop waiting for a generation: replicas need none, and a spare has no use after the end."""
-        return self._notice_replicas() or (self._was_spare and self.is_closed())
+    def _needs_no_seat(self) -> bool:
+        """Replicas need no generation of nodes, and a spare has no use after the end."""
+        assert self._session is not None
+        must_leave = self._session.board.must_leave(self._launch.node)
+        return must_leave or self._notice_replicas() or (self._was_spare and self.is_closed())
 
     def _notice_replicas(self) -> bool:
         assert self._session is not None
@@ -239,7 +263,9 @@ class Handler(RendezvousHandler):
     def _succeed(self) -> None:
         """No node waits for another at exit. The record keeps the rest from taking ours for a loss."""
         assert self._session is not None
-        if self._notice_replicas():
+        if self._session.board.must_leave(self._launch.node):
+            say("Stopped from the coordinator.")
+        elif self._notice_replicas():
             self._session.finish(outcome=self._script.content)
         elif self._session.is_in_shown_generation:
             self._session.finish()

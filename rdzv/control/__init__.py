@@ -1,0 +1,1 @@
+"""Seeing and steering every run from one machine."""

@@ -1,0 +1,79 @@
+"""What each node and worker keeps in etcd for `rdzv status`. Nobody watches these keys, so they cost little."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, TypeAdapter, ValidationError
+
+from rdzv.console import plain_name
+from rdzv.errors import RdzvError
+from rdzv.etcd import Etcd
+from rdzv.membership.session import Session
+
+PREFIX = "/rdzv/beacons/v1/"
+INTERVAL_SECONDS = 1
+
+Name = Annotated[str, AfterValidator(plain_name)]
+
+
+class Gpu(BaseModel, frozen=True):
+    name: Name
+    memory_used_mb: float | None = None
+    memory_mb: float | None = None
+    celsius: float | None = None
+
+
+class Machine(BaseModel, frozen=True):
+    name: Name
+    address: Name
+    system: Name
+    memory_used_mb: float
+    memory_mb: float
+    gpus: list[Gpu]
+
+
+class NodeBeacon(BaseModel, frozen=True):
+    node: str
+    rdzv_id: str
+    machine: Machine
+    waiting: str
+
+
+class WorkerBeacon(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+    node: str
+    run: Name
+    step: int
+    steps: int
+    loss: float | None
+    seconds_per_step: float | None
+    share: float  # of the recent steps' samples
+    samples_per_second: float
+    is_in_group: bool
+    waiting: str
+
+
+_EITHER: TypeAdapter[NodeBeacon | WorkerBeacon] = TypeAdapter(NodeBeacon | WorkerBeacon)
+
+
+def keep_showing(session: Session, read: Callable[[], NodeBeacon | WorkerBeacon]) -> None:
+    """Until the session closes. The key goes with its lease."""
+
+    def run() -> None:
+        while not session.closed.wait(INTERVAL_SECONDS):
+            with suppress(RdzvError):
+                if session.lease:
+                    session.board.etcd.put(PREFIX + session.member.id, read().model_dump_json().encode(), session.lease)
+
+    threading.Thread(target=run, name="rdzv-beacon", daemon=True).start()
+
+
+def read_beacons(etcd: Etcd) -> tuple[list[NodeBeacon], list[WorkerBeacon]]:
+    found = []
+    for entry in etcd.read(PREFIX)[0].values():
+        with suppress(ValidationError):
+            found.append(_EITHER.validate_json(entry.value))
+    return [each for each in found if isinstance(each, NodeBeacon)], [
+        each for each in found if isinstance(each, WorkerBeacon)
+    ]

@@ -1,0 +1,79 @@
+"""The routes that read and remove whole runs."""
+
+import asyncio
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from rdzv.checkpoint.shelf import Shelf
+from rdzv.console import say
+from rdzv.curves.events import EventFile
+from rdzv.curves.recorder import log_name
+from rdzv.errors import RdzvError
+from rdzv.hub.messages import RUNS, StoredRun
+from rdzv.layout import RunFolder
+
+
+class Library:
+    def __init__(self, root: Path, forget: Callable[[str], object]) -> None:
+        """`forget` hears of each run that is removed."""
+        self._root = root
+        self._forget = forget
+        self.routes = [
+            web.get("/v1/runs", self._list),
+            web.delete("/v1/runs/{run}", self._remove),
+            web.get("/v1/runs/{run}/curves", self._curves),
+            web.get("/v1/runs/{run}/logs", self._logs),
+            web.get("/v1/runs/{run}/logs/{worker}", self._log),
+        ]
+
+    def _folder(self, request: web.Request) -> RunFolder:
+        if not (folder := RunFolder(self._root, request.match_info["run"])).path.is_dir():
+            raise RdzvError(f"it has no run called {folder.name}. `rdzv runs` lists them.")
+        return folder
+
+    async def _list(self, request: web.Request) -> web.Response:
+        return web.Response(body=RUNS.dump_json(await asyncio.to_thread(self._describe_all)))
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        folder = self._folder(request)
+        self._forget(folder.name)
+        await asyncio.to_thread(shutil.rmtree, folder.path)
+        say(f"Removed {folder.path}")
+        return web.Response(status=204)
+
+    async def _curves(self, request: web.Request) -> web.Response:
+        return web.json_response(await asyncio.to_thread(EventFile(self._folder(request).tensorboard).numbers))
+
+    async def _logs(self, request: web.Request) -> web.Response:
+        logs = self._folder(request).logs.glob("worker-*.log")
+        return web.json_response({path.stem.removeprefix("worker-"): path.stat().st_size for path in logs})
+
+    async def _log(self, request: web.Request) -> web.FileResponse:
+        return web.FileResponse(self._folder(request).logs / f"worker-{log_name(request.match_info['worker'])}.log")
+
+    def _describe_all(self) -> list[StoredRun]:
+        found = []
+        for path in sorted(self._root.glob("runs/*/")):
+            with suppress(RdzvError, OSError):  # a folder of the user's own
+                found.append(_describe(RunFolder(self._root, path.name)))
+        return found
+
+
+def _describe(folder: RunFolder) -> StoredRun:
+    newest = next(iter(Shelf(folder.checkpoints, say).manifests()), None)
+    steps = newest.identity.adjustable.get("steps", "") if newest else ""
+    size = 0
+    for path in folder.path.rglob("*"):
+        with suppress(OSError):
+            size += path.stat().st_size
+    return StoredRun(
+        name=folder.name,
+        checkpoint=newest.position.step if newest else None,
+        steps=int(steps) if steps.isdecimal() else None,
+        validation=newest.position.validation if newest else None,
+        size_bytes=size,
+    )

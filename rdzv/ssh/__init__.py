@@ -1,0 +1,1 @@
+"""`rdzv launch`: starting a node on each PC, over the user's own OpenSSH."""
