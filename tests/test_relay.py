@@ -39,7 +39,7 @@ def on_three(lab):
 
 
 def test_it_sums_every_type_copies_and_transfers(on_three):
-    terms = 20 * torch.rand(3, PIECE_BYTES + 3, dtype=torch.float64)
+    terms = 20 * torch.rand(3, 4 * PIECE_BYTES + 3, dtype=torch.float64)
     terms[0, :2] = torch.tensor([torch.inf, torch.nan])
     types = [getattr(torch, name) for name in ITEM_BYTES]
 

@@ -18,6 +18,8 @@ from rdzv.group.waiting import POLL_SECONDS, Check
 from rdzv.hub.client import Hub
 from rdzv.hub.frames import DONE, EVERYONE, PIECE_BYTES, Header
 
+# Of a sum. A worker that ran far ahead would take the link from the one that the hub is waiting for.
+PIECES_AHEAD = 16
 _SECONDS = OPERATION_TIMEOUT.total_seconds()
 
 
@@ -49,6 +51,8 @@ class RelayGroup(Group):
         self._pending: list[_Operation] = []
         self._to_send: SimpleQueue[_Operation | None] = SimpleQueue()
         self._to_receive: SimpleQueue[_Operation | None] = SimpleQueue()
+        self._closed = False
+        self._window = threading.Semaphore(PIECES_AHEAD)
         self._results: urllib3.BaseHTTPResponse | None = None
         self._failure: RdzvError | GenerationBroken | None = None
         for work in (self._send, self._receive):
@@ -81,6 +85,8 @@ class RelayGroup(Group):
         self._pending.clear()
 
     def close(self) -> None:
+        self._closed = True
+        self._window.release()
         self._pending.clear()
         self._to_send.put(None)
         self._to_receive.put(None)
@@ -106,7 +112,12 @@ class RelayGroup(Group):
         def stream() -> Iterator[bytes | memoryview]:
             while operation := self._to_send.get():
                 yield operation.header.pack()
-                yield from operation.pieces() if operation.header.gives(self.rank) else ()
+                for piece in operation.pieces() if operation.header.gives(self.rank) else ():
+                    if operation.header.takes(self.rank):
+                        self._window.acquire()
+                        if self._closed:
+                            return
+                    yield piece
 
         self._hub.stream("PUT", self._path, _SECONDS, stream()).close()
 
@@ -122,5 +133,7 @@ class RelayGroup(Group):
             while operation := self._to_receive.get():
                 for piece in operation.pieces() if operation.header.takes(self.rank) else ():
                     piece[:] = read(len(piece))
+                    if operation.header.gives(self.rank):
+                        self._window.release()
                 read(len(DONE))
                 operation.done.set()

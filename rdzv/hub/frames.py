@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 DONE = b"."
-PIECE_BYTES = 256 << 10  # the hub holds one such piece of each worker at a time
+PIECE_BYTES = 64 << 10  # the hub holds one such piece of each worker at a time
 EVERYONE = -1
 ITEM_BYTES = {
     "uint8": 1,

@@ -87,7 +87,7 @@ class HubServer:
         # aiohttp logs a traceback for each request that it cannot parse, and anyone can send those.
         logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
         # A compressed body could outgrow its limit.
-        options = {"auto_decompress": False, "read_bufsize": PIECE_BYTES}
+        options = {"auto_decompress": False, "read_bufsize": 4 * PIECE_BYTES}
         return web.AppRunner(self._app, logger=logger, access_log=None, shutdown_timeout=2, **options)  # type: ignore[arg-type]
 
     def _folder(self, request: web.Request) -> RunFolder:
