@@ -6,7 +6,7 @@ from collections.abc import Callable
 from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, relay, speed
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--repeats", type=int, default=3, help="of a pause and of one worker's run; seeds for quality")
+parser.add_argument("--repeats", type=int, default=3, help="of a pause and of real compute; seeds for quality")
 parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
 
 arguments: argparse.Namespace
@@ -16,7 +16,7 @@ benchmarks: dict[str, Callable[[], None]] = {
     "checkpoints": checkpoints.run,
     "etcd": etcd_load.run,
     "one-worker": lambda: one_worker.run(arguments.repeats),
-    "speed": lambda: speed.run(arguments.case),
+    "speed": lambda: speed.run(arguments.repeats, arguments.case),
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
     "relay": relay.run,
     "plot": plot.run,

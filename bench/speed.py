@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import rdzv
@@ -94,21 +95,27 @@ def _together(case: Case, system: str) -> tuple[float, str]:
         return speed, node.output
 
 
-def _race(case: Case) -> Iterator[str]:
+def _round(case: Case) -> tuple[float, float, float, float, str]:
     alone = _unconnected(case, 1)
     if case.model == "gpt":
         summed = _unconnected(case, len(case.piece_seconds))
     else:
         summed = alone * sum(case.piece_seconds[0] / seconds for seconds in case.piece_seconds)
-    stock, _ = _together(case, "ddp")
+    stock, (exact, said) = _together(case, "ddp")[0], _together(case, "exact")
+    print(f"{said}alone {alone:.3f}, summed {summed:.3f}, DDP {stock:.3f}, exact {exact:.3f}", file=sys.stderr)
+    return alone, summed, stock, exact, said
+
+
+def _race(case: Case, repeats: int) -> Iterator[str]:
+    rounds = [_round(case) for _ in range(repeats if case.model == "gpt" else 1)]  # a sleep does not vary; a CPU does
+    alone, summed, stock, exact = map(median_low, zip(*(each[:4] for each in rounds), strict=True))
+    said = next(each[4] for each in rounds if each[3] == exact)
 
     def row(name: str, speed: float, forecast: str = "") -> str:
         ratios = " | ".join(f"{speed / peer:.2f}" for peer in (summed, stock, alone))
         return f"| {case.name if name == 'stock DDP' else ''} | {name} | {speed:.2f} | {ratios} | {forecast} |"
 
     yield row("stock DDP", stock)
-    exact, said = _together(case, "exact")
-    print(said, file=sys.stderr)
     told = re.search(r"it runs at (\S+) times", said)
     yield row("exact", exact, f"{float(told[1]) * alone / exact:.2f}" if told else "")
     forecasts = {
@@ -131,9 +138,9 @@ def _race(case: Case) -> Iterator[str]:
         yield row(f"exact, {change}", speed, f"{forecast / speed:.2f}")
 
 
-def run(only: str) -> None:
+def run(repeats: int, only: str) -> None:
     print("| Case | System | Batches a second | ÷ summed speeds | ÷ DDP | ÷ fastest alone | Forecast ÷ measured |")
     print("|---" * 7 + "|")
     for case in CASES:
-        for row in _race(case) if only in case.name else ():
+        for row in _race(case, repeats) if only in case.name else ():
             print(row, flush=True)

@@ -14,6 +14,7 @@ from rdzv.errors import RdzvError
 
 ETCD_PORT = 2379
 HUB_PORT_OFFSET = 10
+TENSORBOARD_PORT = 6006
 LOOPBACK = "127.0.0.1"
 
 

@@ -12,19 +12,18 @@ import typer
 from rich.console import Console
 
 from rdzv.access import patiently
-from rdzv.addresses import ETCD_PORT, HUB_PORT_OFFSET, LOOPBACK
+from rdzv.addresses import ETCD_PORT, HUB_PORT_OFFSET, LOOPBACK, TENSORBOARD_PORT
 from rdzv.checkpoint.export import export as export_weights
 from rdzv.console import count
+from rdzv.control import sharing
 from rdzv.control.beacons import INTERVAL_SECONDS
 from rdzv.control.coordinator import Coordinator
 from rdzv.control.status import RunStatus
 from rdzv.control.tables import runs_view, status_view
-from rdzv.coordinator.serve import TENSORBOARD_PORT, Options, Server
 from rdzv.doctor.examine import check_health
 from rdzv.doctor.report import show
 from rdzv.etcd import Etcd
 from rdzv.failures import explain_errors
-from rdzv.hub import shares
 from rdzv.layout import RunFolder
 from rdzv.pairing.discovery import discover, given_access, note_as_used
 from rdzv.ssh import job
@@ -64,6 +63,8 @@ def serve(
     tensorboard_port: Annotated[int, typer.Option(min=1, max=65500, help="The first to try.")] = TENSORBOARD_PORT,
 ) -> None:
     """Run the coordinator: etcd, the hub and TensorBoard."""
+    from rdzv.coordinator.serve import Options, Server  # the hub's libraries would slow every command's start
+
     options = Options(
         directory.expanduser(), port, is_open, tensorboard, tensorboard_host, tensorboard_port, reset_pairings
     )
@@ -190,7 +191,7 @@ def remove(run: Run, endpoint: EndpointOption = None) -> None:
 @app.command()
 def share(path: Annotated[Path, typer.Argument(help="A file or a folder.")], directory: Directory = OUTPUTS) -> None:
     """Offer data that is only on this machine to the nodes."""
-    print(f"Write it in a setting like this: task.path=shared:{shares.share(directory.expanduser(), path)}")
+    print(f"Write it in a setting like this: task.path=shared:{sharing.share(directory.expanduser(), path)}")
 
 
 @app.command()

@@ -129,18 +129,18 @@ def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waitin
 def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late_node(lab):
     port = free_port()
     lab.serve(f"--tensorboard-port={port}", tensorboard=True)
-    job, a, b = Job(steps=600, eval_every=300), lab.machine("a"), lab.machine("b")
+    job, a, b = Job(steps=200, eval_every=100), lab.machine("a"), lab.machine("b")
     sweep, named = ["optimizer.lr=0.001,1e300,0.003", "--multirun"], {"flags": ["--rdzv_id=grid"]}
+    arm(a, "dawdle in grid,optimizer.lr=0.003")
     first = job.start(a, *sweep, **named)
-    first.expect("lr=0.003: ")
-    (a.folder / "pace").write_text("0.5")  # some seconds before the run would end
+    first.expect("TRAP dawdle")
     second = job.start(b, *sweep, **named)
     trains(b, workers=2)
     full_speed(a)
     assert first.wait("failure").count("has failed") == 1
     assert "has already finished" in second.wait()
     check(lab.mac.run_folder("grid,optimizer.lr=0.003"), job)
-    assert len(curves(lab.mac.run_folder("grid,optimizer.lr=0.001"))["train/loss"]) == 600
+    assert len(curves(lab.mac.run_folder("grid,optimizer.lr=0.001"))["train/loss"]) == 200
 
     def learning_rates():
         request = {"experimentName": "", "sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]}

@@ -12,7 +12,21 @@ from tests.harness import tools
 from tests.harness.lab import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = ["torchrun", "python", "py", "rdzv", "etcd", "docker", "git", "winget", "powercfg", "wsl", "make", "ssh"]
+PROGRAMS = [
+    "torchrun",
+    "python",
+    "py",
+    "rdzv",
+    "etcd",
+    "docker",
+    "git",
+    "winget",
+    "powercfg",
+    "wsl",
+    "make",
+    "ssh",
+    "kubectl",
+]
 
 
 def blocks(language):

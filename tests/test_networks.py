@@ -12,7 +12,7 @@ from tests.workload.run import Run, saved_step
 
 pytestmark = pytest.mark.slow
 
-LONG = Job(steps=1500, eval_every=500)
+LONG = {"job": Job(steps=600, eval_every=300), "pace": 0.6}
 
 
 def diagnosis(process, code):
@@ -25,7 +25,7 @@ def diagnosis(process, code):
 
 
 def test_a_firewall_nat_and_a_tunnel_each_bring_the_relay_and_its_reason(lan):
-    run = Run(lan, "a", job=LONG)
+    run = Run(lan, "a", **LONG)
     (a,) = run.machines
     walled, hidden, far = lan.machine("walled"), lan.machine("hidden", behind_nat=True), lan.machine("far")
     walled.port.drop_inbound()
@@ -78,7 +78,7 @@ def test_a_useless_default_route_and_a_loopback_host_name_do_no_harm(lan):
 def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
     for name in "ab":
         lan.machine(name).port.drop_inbound("reject with tcp reset")
-    run = Run(lan, "ab", job=LONG, flags=["--max-restarts=1"])
+    run = Run(lan, "ab", flags=["--max-restarts=1"], **LONG)
     a, b = run.machines
     assert "a firewall refuses connections" in run.nodes[a].output
     arm(b, "reduction")

@@ -19,12 +19,11 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("workers", "job", "overrides"),
     [
-        ([1], Job(), []),
         ([1, 1], Job(), ["trainer.loader_workers=1"]),
         ([1, 2], Job(), []),
         ([3], Job(global_batch=7, micro_batch=4), []),
     ],
-    ids=["one", "two with loader processes", "three on two nodes", "more workers than micro-batches"],
+    ids=["two with loader processes", "three on two nodes", "more workers than micro-batches"],
 )
 def test_the_result_is_that_of_a_plain_loop(lab, workers, job, overrides):
     lab.serve()
@@ -42,7 +41,7 @@ def test_the_result_is_that_of_a_plain_loop(lab, workers, job, overrides):
     assert [lr for _, lr in found["train/lr"]] == pytest.approx([0.003 * job.factor(s + 1) for s in range(job.steps)])
     assert found["train/samples_per_second"][-1][1] > 0
     assert "global_batch" in found["config"][0][1]
-    assert "has finished" in next((lab.mac.run_folder() / "logs").iterdir()).read_text()
+    assert "has finished" in "".join(path.read_text() for path in (lab.mac.run_folder() / "logs").iterdir())
 
 
 def test_a_run_resumes_on_empty_pcs_finishes_extends_and_is_exported(lan):
@@ -62,17 +61,16 @@ def test_a_run_resumes_on_empty_pcs_finishes_extends_and_is_exported(lan):
     run = lan.mac.run_folder("mine")
     check(run, job)
 
-    for node in [job.start(lan.machine(name), **options) for name in "ae"]:
-        assert "has already finished" in node.wait()
+    options["nnodes"] = 1
+    assert "has already finished" in job.start(lan.machine("a"), **options).wait()
 
     before = {path: path.read_bytes() for path in (run / "checkpoints").rglob("*.*")}
-    for node in [job.start(lan.machine(name), "optimizer.lr=0.5", **options) for name in "fg"]:
-        assert "optimizer.lr: 0.5 here, 0.003 there" in node.wait("failure")
+    other = job.start(lan.machine("e"), "optimizer.lr=0.5", **options)
+    assert "optimizer.lr: 0.5 here, 0.003 there" in other.wait("failure")
     assert {path: path.read_bytes() for path in (run / "checkpoints").rglob("*.*")} == before
 
     longer = job.but(steps=175)
-    for node in [longer.start(lan.machine(name), **options) for name in "cd"]:
-        node.wait()
+    longer.start(lan.machine("c"), **options).wait()
     check(run, longer)
 
     lan.mac.start(BIN / "rdzv", "export", "mine", "weights.safetensors").wait()

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, TypeAdapter, ValidationError
 from rdzv.console import plain_name
 from rdzv.errors import RdzvError
 from rdzv.etcd import Etcd
-from rdzv.membership.session import Session
+from rdzv.membership.session import POLL_SECONDS, Session
 
 PREFIX = "/rdzv/beacons/v1/"
 INTERVAL_SECONDS = 1
@@ -61,10 +61,11 @@ def keep_showing(session: Session, read: Callable[[], NodeBeacon | WorkerBeacon]
     """Until the session closes. The key goes with its lease."""
 
     def run() -> None:
-        while not session.closed.wait(INTERVAL_SECONDS):
+        while not session.closed.is_set():
             with suppress(RdzvError):
                 if session.lease:
                     session.board.etcd.put(PREFIX + session.member.id, read().model_dump_json().encode(), session.lease)
+            session.closed.wait(INTERVAL_SECONDS if session.lease else POLL_SECONDS)
 
     threading.Thread(target=run, name="rdzv-beacon", daemon=True).start()
 

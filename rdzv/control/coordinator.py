@@ -11,12 +11,12 @@ from rdzv.addresses import ETCD_PORT, LOOPBACK
 from rdzv.console import Waiting
 from rdzv.control.beacons import INTERVAL_SECONDS, NodeBeacon, read_beacons
 from rdzv.control.logs import Timeline
+from rdzv.control.sharing import share
 from rdzv.control.status import RunStatus, describe, nodes_by_run
 from rdzv.coordinator.background import serve_in_background
 from rdzv.errors import RdzvError
 from rdzv.etcd import Etcd
 from rdzv.hub.client import Hub
-from rdzv.hub.shares import share
 from rdzv.layout import check_run_name
 from rdzv.membership.board import order_to_leave
 from rdzv.pairing.discovery import discover, given_access

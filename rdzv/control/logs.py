@@ -3,7 +3,7 @@
 import re
 
 from rdzv.console import plain, plain_name
-from rdzv.curves.recorder import log_name
+from rdzv.curves.records import log_name
 from rdzv.errors import RdzvError
 from rdzv.hub.client import Hub
 

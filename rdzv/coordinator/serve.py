@@ -27,7 +27,6 @@ from rdzv.orphans import OrphanGuard
 from rdzv.pairing.authority import Authority
 from rdzv.pairing.discovery import discover
 
-TENSORBOARD_PORT = 6006
 START_SECONDS = 30
 MOST_QUICK_DEATHS = 5
 

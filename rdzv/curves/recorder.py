@@ -1,15 +1,9 @@
 """Where reports end: in a run's folder, on the coordinator or, without one, on the node."""
 
-import re
-
 from rdzv.console import plain
 from rdzv.curves.events import EventFile
-from rdzv.curves.records import Batch
+from rdzv.curves.records import Batch, log_name
 from rdzv.layout import RunFolder
-
-
-def log_name(worker: str) -> str:
-    return re.sub(r"[^\w-]", "-", worker)[:80]
 
 
 class Recorder:

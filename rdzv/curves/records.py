@@ -1,5 +1,6 @@
 """What a worker reports."""
 
+import re
 import time
 from typing import Annotated
 
@@ -30,3 +31,7 @@ def local_clock() -> float:
 
 def stamped(line: str, clock: float) -> str:
     return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime(clock))} {line}"
+
+
+def log_name(worker: str) -> str:
+    return re.sub(r"[^\w-]", "-", worker)[:80]

@@ -11,7 +11,7 @@ from aiohttp import web
 from rdzv.checkpoint.shelf import Shelf
 from rdzv.console import say
 from rdzv.curves.events import EventFile
-from rdzv.curves.recorder import log_name
+from rdzv.curves.records import log_name
 from rdzv.errors import RdzvError
 from rdzv.hub.messages import RUNS, StoredRun
 from rdzv.layout import RunFolder

@@ -23,8 +23,9 @@ MARK = "rdzv-launch "
 SHAPE_THE_INSTALL = ("pyproject.toml", "scripts/install.py", "rdzv/installation.py")
 START_SECONDS = 90
 HAS_STARTED = r"Training with|Waiting for more nodes|Waiting as a spare"
+# With some patience, as a node that has just been stopped takes a moment to exit.
 IS_FREE = (
-    "import filelock, sys\ntry: filelock.FileLock(sys.argv[1], timeout=0).acquire()\nexcept TimeoutError: sys.exit(3)"
+    "import filelock, sys\ntry: filelock.FileLock(sys.argv[1], timeout=5).acquire()\nexcept TimeoutError: sys.exit(3)"
 )
 PYTHON = Path(".venv", "Scripts", "python.exe") if sys.platform == "win32" else Path(".venv", "bin", "python")
 

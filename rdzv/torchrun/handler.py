@@ -135,11 +135,11 @@ class Handler(RendezvousHandler):
 
     def shutdown(self) -> bool:
         """Leave, and no more: the agent also calls this after a failure, which must not end the others' run."""
-        if self._session:
-            self._session.close()
-        if log := self._log:
+        if log := self._log:  # first, so that nothing arrives for a run that looks stopped, and may be removed
             self._log = None
             log.close()
+        if self._session:
+            self._session.close()
         if self._presence:
             self._presence.close()
         return True

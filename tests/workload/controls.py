@@ -105,6 +105,7 @@ def install():
     from rdzv.group.relay import RelayGroup
     from rdzv.membership.space import Space
     from rdzv.replica.reduction import Reduction
+    from rdzv.replica.replica import Replica
     from rdzv.sync.diloco import Rounds
 
     def place(reduction):
@@ -123,6 +124,7 @@ def install():
             with open("steps.log", "a") as log:
                 log.write(f"{reduction.number} {reduction._group.size} {os.getpid()} {time.time()}\n")
 
+    _wrap(Replica, "steps", lambda replica: springs(f"dawdle in {replica.run}") and Path("pace").write_text("0.5"))
     _wrap(Reduction, "send", before_sending)
     _wrap(Reduction, "run", before_commit, after_commit)
     _wrap(gloo, "gloo_group", lambda *_: springs("gloo") and refuse())

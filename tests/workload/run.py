@@ -10,10 +10,10 @@ PACE = 0.2
 class Run:
     """Nodes that train slowly until `finish`, so that there is time for faults."""
 
-    def __init__(self, lab, names, *overrides, job=JOB, **options):
+    def __init__(self, lab, names, *overrides, job=JOB, pace=PACE, **options):
         lab.serve()
         self.lab, self.job, self.overrides, self.options = lab, job, overrides, options
-        self.nodes = {}
+        self.pace, self.nodes = pace, {}
         self.machines = [lab.machine(name) for name in names]
         for rank, machine in enumerate(self.machines):
             self.start(machine, f"--node_rank={rank}")
@@ -21,7 +21,7 @@ class Run:
 
     def start(self, machine, *flags):
         options = self.options | {"flags": [*self.options.get("flags", []), *flags]}
-        self.nodes[machine] = self.job.start(machine, *self.overrides, pace=PACE, **options)
+        self.nodes[machine] = self.job.start(machine, *self.overrides, pace=self.pace, **options)
         return self.nodes[machine]
 
     def finish(self, *machines):

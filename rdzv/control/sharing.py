@@ -1,0 +1,36 @@
+"""Offering a file or folder to the nodes. `DIR/shared` holds a link to each."""
+
+from pathlib import Path
+
+from rdzv.errors import RdzvError
+from rdzv.hub.messages import MOST_SHARED_FILES
+from rdzv.layout import SERVE_LOCK, is_portable, walk
+
+
+def share(directory: Path, path: Path) -> str:
+    """Gives the name under which the nodes find it."""
+    path = path.expanduser().absolute()
+    if not path.exists():
+        raise RdzvError(f"There is no {path}.")
+    if not (directory / SERVE_LOCK).exists():
+        raise RdzvError(f"{directory} is not a coordinator's folder. Start `make etcd` first, or pass its --dir.")
+    link = directory / "shared" / path.resolve().name
+    files_of(path.resolve(), link.name)
+    link.parent.mkdir(exist_ok=True)
+    if link.is_symlink():
+        link.unlink()
+    try:
+        link.symlink_to(path)
+    except OSError as error:
+        raise RdzvError(f"Cannot link {link}: {error.strerror}. Copy {path.name} into that folder instead.") from error
+    return link.name
+
+
+def files_of(root: Path, name: str) -> dict[str, Path]:
+    files = {name: root} if root.is_file() else {f"{name}/{relative}": path for relative, path in walk(root).items()}
+    if not 0 < len(files) <= MOST_SHARED_FILES:
+        raise RdzvError(f"{root} has {len(files):,} files. A shared folder must have from 1 to {MOST_SHARED_FILES:,}.")
+    for relative in files:
+        if not is_portable(relative):
+            raise RdzvError(f"{relative!r} cannot be a file's name on Windows. Rename it.")
+    return files
