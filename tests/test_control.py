@@ -196,7 +196,7 @@ def test_the_hosts_file_and_yaml_read_the_same_however_they_were_saved(tmp_path,
     (tmp_path / "experiment/mine.yaml").write_text(
         "# @package _global_\nseed: Zoë\n", encoding=encoding, newline=newline
     )
-    with pytest.raises(rdzv.RdzvError, match="^seed=Zoë: "):
+    with pytest.raises(rdzv.RdzvError, match=r"^seed=Zoë: "):
         train_here(f"--config-dir={tmp_path}", "experiment=mine")
 
 
