@@ -54,6 +54,7 @@ metadata:
   name: rdzv-nodes
 spec:
   parallelism: 2
+  backoffLimit: 1000  # a lost pod is no reason to end the others
   template:
     spec:
       restartPolicy: OnFailure

@@ -115,7 +115,7 @@ def launch(
         *arguments or [], name=name, hosts=hosts, script=script, nnodes=nnodes, ssh_config=ssh_config
     )
     failures = sum(map(bool, problems.values()))
-    print(f"{len(problems) - failures} of {count(len(problems), 'PC')} started. `rdzv status --watch` follows them.")
+    print(f"{len(problems) - failures} of {count(len(problems), 'PC')} started.")
     raise typer.Exit(bool(failures))
 
 
@@ -172,8 +172,9 @@ def stop(
 ) -> None:
     """Save a run and end its nodes. The command that started it resumes it."""
     coordinator = Coordinator(endpoint, rdzv_conf=rdzv_conf)
+    was_live = [each.name for each in coordinator.status(run) if each.nodes]
     coordinator.stop(run, node)
-    saved = [each.checkpoint for each in coordinator.status() if each.name == run and each.checkpoint]
+    saved = [each.checkpoint for each in coordinator.status() if each.name in was_live and each.checkpoint]
     print(
         f"{node} has left {run}."
         if node

@@ -44,6 +44,7 @@ def fetch_weights(run: str, directory: str | Path = "outputs") -> Path:
     def fetch(hub: Hub) -> Path | None:
         if not (manifest := hub.newest(run)):
             return None
+        say(f"Taking the weights of {run} at step {manifest.position.step}, from the coordinator.")
         files = {str(MODEL_FILE): manifest.files[MODEL_FILE]}
         only_weights = manifest.model_copy(update={"files": files})
         return _into_cache(run, files, lambda _, target: hub.download(run, only_weights, target.parent)) / MODEL_FILE
@@ -56,6 +57,7 @@ def fetch_weights(run: str, directory: str | Path = "outputs") -> Path:
         raise RdzvError(f"Run {run} has no checkpoint in {directory}. {error}") from error
     if not local:
         raise RdzvError(missing)
+    say(f"Taking the weights of {run} at step {local.position.step}, from {shelf.folder}.")
     return shelf.folder / local.name / MODEL_FILE
 
 

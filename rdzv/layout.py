@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from rdzv.console import say
 from rdzv.errors import RdzvError
 from rdzv.identity import digest
 
@@ -47,6 +48,8 @@ def walk(root: Path, leaving_out: Collection[str] = ()) -> dict[str, Path]:
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in leaving_out)
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in folders)):
+            say(f"Left out {link}, which is a link to a folder.")
         paths = [Path(folder, name) for name in sorted(files) if not name.startswith(".")]
         found |= {path.relative_to(root).as_posix(): path for path in paths if path.is_file()}
     return found

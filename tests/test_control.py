@@ -118,6 +118,8 @@ def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waitin
     assert re.search(
         r"(?s)Traceback.*in in_user_code.*KeyError: 'a bug in the task'", "\n".join(coordinator.logs("crash"))
     )
+    job.start(pc, "optimizer.lrr=1", flags=["--rdzv_id=typo"], nnodes=1).wait("failure")
+    assert "Did you mean optimizer.lr?" in "".join(coordinator.logs("typo"))
     for name, process in {"plain": plain, "lonely": lonely}.items():
         coordinator.stop(name)
         assert "Stopped from the coordinator" in process.wait(0)
@@ -130,7 +132,7 @@ def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late
     port = free_port()
     lab.serve(f"--tensorboard-port={port}", tensorboard=True)
     job, a, b = Job(steps=200, eval_every=100), lab.machine("a"), lab.machine("b")
-    sweep, named = ["optimizer.lr=0.001,1e300,0.003", "--multirun"], {"flags": ["--rdzv_id=grid"]}
+    sweep, named = ["--multirun", "optimizer.lr=0.001,1e300,0.003"], {"flags": ["--rdzv_id=grid"]}
     arm(a, "dawdle in grid,optimizer.lr=0.003")
     first = job.start(a, *sweep, **named)
     first.expect("TRAP dawdle")
@@ -141,6 +143,8 @@ def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late
     assert "has already finished" in second.wait()
     check(lab.mac.run_folder("grid,optimizer.lr=0.003"), job)
     assert len(curves(lab.mac.run_folder("grid,optimizer.lr=0.001"))["train/loss"]) == 200
+
+    assert lab.mac.rdzv("logs", "grid").wait().count("has finished") >= 2
 
     def learning_rates():
         request = {"experimentName": "", "sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]}
@@ -207,6 +211,8 @@ def test_the_hosts_file_and_yaml_read_the_same_however_they_were_saved(tmp_path,
         ("-oProxyCommand", "line 1: destination"),
         ("a\na", "line 2: a is listed twice"),
         ("a gpus=2", "gpus"),
+        ("a folder=", "folder"),
+        ("a folder=my rdzv", "quotes round"),
         ('a folder="b', "quotation"),
     ],
 )

@@ -60,7 +60,10 @@ def test_a_folder_comes_once_resumably_and_again_when_it_changes(lab, coordinato
 
 def test_only_what_was_shared_can_be_had_and_never_the_keys(lab, coordinator):
     (lab.mac.folder / "notes.txt").write_text("text")
-    coordinator.share(lab.mac.folder)
+    assert coordinator.share(lab.mac.folder) == coordinator.share(lab.mac.folder / "outputs/shared/mac")
+    (lab.folder / "mac").write_text("a namesake")
+    with pytest.raises(rdzv.RdzvError, match="already"):
+        coordinator.share(lab.folder / "mac")
     assert [path.name for path in rdzv.fetch_shared("mac").rglob("*")] == ["notes.txt"]
     for name in ("../token", "/etc/passwd", "*"):
         with pytest.raises(rdzv.RdzvError, match="refused"):

@@ -32,7 +32,8 @@ def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints errors itself, and torchrun never hears of them
     # Python 3.14 checks that each help text is a string, and one of Hydra's is not.
     argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined, unused-ignore]
-    sys.argv[1:] = map(_quoted_if_needed, sys.argv[1:])
+    # argparse refuses --multirun between two overrides.
+    sys.argv[1:] = sorted(map(_quoted_if_needed, sys.argv[1:]), key=lambda each: each not in ("--multirun", "-m"))
     _read_yaml_as_saved()
     failures: list[Exception] = []
 

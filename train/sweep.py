@@ -1,5 +1,6 @@
 """Which job of a Hydra `--multirun` this is."""
 
+import re
 import sys
 
 from hydra.core.hydra_config import HydraConfig
@@ -7,6 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 
 import rdzv
+
+_SHAPES_THE_RESULT = re.compile(r"\W*(task=|experiment=|seed=|optimizer\b|schedule\b|sync\b)")  # on every machine alike
 
 
 def present_job() -> rdzv.SweepJob | None:
@@ -19,4 +22,5 @@ def present_job() -> rdzv.SweepJob | None:
         each.key_or_group: str(each.input_line) for each in map(parse, configured + typed) if each.is_sweep_override()
     }
     label = ",".join(each.lstrip("+") for each in hydra.overrides.task if parse(each).key_or_group in swept)
-    return rdzv.SweepJob(" ".join(swept.values()), hydra.job.num, label) if swept else None
+    common = [each for each in typed if parse(each).key_or_group not in swept and _SHAPES_THE_RESULT.match(each)]
+    return rdzv.SweepJob(" ".join([*swept.values(), *sorted(common)]), hydra.job.num, label) if swept else None

@@ -3,7 +3,7 @@
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 from rdzv.access import patiently
@@ -77,15 +77,22 @@ class Coordinator:
 
     def logs(self, run: str, node: str | None = None, follow: bool = False) -> Iterator[str]:
         """Every node's messages, by time. With `follow`, it goes on for as long as the run is live."""
-        hub = self._needing_hub()
-        timeline, waiting = Timeline(hub, run, node), Waiting()
-        while follow and run not in [each.name for each in hub.runs()] and self._live_nodes(run):
-            waiting.because(f"Waiting for the first step of {run}.")
-            time.sleep(INTERVAL_SECONDS)
+        hub, waiting = self._needing_hub(), Waiting(quiet_seconds=5)
+        self.status(run)  # refuses an unknown name
+        timeline = Timeline(hub, node)
+
+        def news() -> list[str]:
+            return timeline.news(each.name for each in hub.runs() if _is_called(each.name, run))
+
         while follow and patiently(lambda: self._live_nodes(run)):
-            yield from patiently(timeline.news)
+            yield from patiently(news)
+            if not timeline.workers:
+                waiting.because(f"{run} has no log yet. It begins with the first step of an rdzv.Replica.")
             time.sleep(INTERVAL_SECONDS)
-        yield from timeline.news()
+        yield from news()
+        if not any(map(timeline.is_wanted, timeline.workers)):
+            whose = f" of a node called {node}. {_choices(timeline.workers, 'It has')}" if node else " yet."
+            raise RdzvError(f"Run {run} has no log{whose}")
 
     def metrics(self, run: str) -> dict[str, list[tuple[int, float]]]:
         """Each curve's steps and values so far, by TensorBoard's tag."""
@@ -117,7 +124,7 @@ class Coordinator:
             endpoint=str(self._etcd.endpoint),
             name=name and check_run_name(name),
             nnodes=nnodes or f"1:{max(8, len(listed))}",
-            script=script,
+            script=PurePosixPath(script.replace("\\", "/")).as_posix(),
             arguments=list(arguments),
         )
         return deploy(listed, Path(project).expanduser(), job, self._pairing_code(), ssh_config)

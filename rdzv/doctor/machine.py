@@ -65,7 +65,9 @@ def host_name() -> Check:
         return passed("host name", f"{name} does not resolve, which rdzv never needs")
     if addresses.is_loopback(address):
         detail = f"{name} resolves to {address}. rdzv goes by IP, but under torch's own backends Gloo would hang"
-        return warning("host name", detail, f"For those, give {name} this machine's LAN address in the hosts file.")
+        return warning(
+            "host name", detail, f"For those, give {name} this machine's LAN address in the system's hosts file."
+        )
     return passed("host name", f"{name} resolves to {address}")
 
 

@@ -31,7 +31,8 @@ class Library:
         ]
 
     def _folder(self, request: web.Request) -> RunFolder:
-        if not (folder := RunFolder(self._root, request.match_info["run"])).path.is_dir():
+        folder = RunFolder(self._root, request.match_info["run"])
+        if folder.name not in [path.name for path in self._root.glob("runs/*/")]:  # a Mac's disk ignores letter case
             raise RdzvError(f"it has no run called {folder.name}. `rdzv runs` lists them.")
         return folder
 

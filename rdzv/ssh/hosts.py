@@ -1,6 +1,7 @@
 """The hosts file: a line for each PC, with what `ssh` calls it and then any `key=value` options."""
 
 import shlex
+from itertools import takewhile
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
@@ -13,7 +14,7 @@ _EXAMPLE = r'A line looks like: me@192.168.1.30 folder="C:\my rdzv" workers=2 po
 
 class Host(BaseModel, frozen=True, extra="forbid"):
     destination: str = Field(pattern=r"^[^-\s=][^\s=]*$")  # ssh must not take it for a flag
-    folder: str = "rdzv-node"  # from the user's home
+    folder: str = Field(default="rdzv-node", min_length=1)  # from the user's home
     workers: int | None = Field(default=None, ge=1)  # by default one for each card
     port: int | None = Field(default=None, ge=1, le=65535)
 
@@ -47,6 +48,9 @@ def _parse(line: str) -> Host | None:
     lexer = shlex.shlex(line, posix=True)
     lexer.escape, lexer.quotes, lexer.whitespace_split = "", '"', True  # a backslash is part of a Windows path
     lexer.whitespace += "\N{NO-BREAK SPACE}"
-    if not (words := list(lexer)):
+    lexer.commenters = ""  # or one could begin inside a word
+    if not (words := list(takewhile(lambda word: not word.startswith("#"), lexer))):
         return None
+    if stray := [word for word in words[1:] if "=" not in word]:
+        raise ValueError(f"{stray[0]} is not key=value. Put quotes round a value that has a space")
     return Host.model_validate({**dict(word.partition("=")[::2] for word in words[1:]), "destination": words[0]})

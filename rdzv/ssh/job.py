@@ -13,6 +13,8 @@ from rdzv.errors import RdzvError
 from rdzv.installation import find_cards
 from rdzv.ssh.remote import JOB, LOCK, LOG
 
+PATIENCE_SECONDS = 30 * 86400  # for a Mac that is away: nobody is at the PC to start its node again
+
 
 class Job(BaseModel, frozen=True):
     format_version: Literal[1] = 1
@@ -28,6 +30,7 @@ class Job(BaseModel, frozen=True):
             "rdzv_backend": "etcd",
             "rdzv_endpoint": self.endpoint,
             "rdzv_id": self.name,
+            "rdzv_conf": f"timeout={PATIENCE_SECONDS}",
             "nnodes": self.nnodes,
             "nproc_per_node": self.workers or len(find_cards()) or 1,
             "max-restarts": 3,

@@ -10,7 +10,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -22,7 +21,11 @@ JOB, LOCK, LOG, COPIED = (f"outputs/{name}" for name in ("launch.json", "launch.
 MARK = "rdzv-launch "
 SHAPE_THE_INSTALL = ("pyproject.toml", "scripts/install.py", "rdzv/installation.py")
 START_SECONDS = 90
-HAS_STARTED = r"Training with|Waiting for more nodes|Waiting as a spare"
+SIGNS = {
+    b"Training with": "trains",
+    b"Waiting for more nodes": "waits for more nodes",
+    b"as a spare": "waits as a spare",
+}
 # With some patience, as a node that has just been stopped takes a moment to exit.
 IS_FREE = (
     "import filelock, sys\ntry: filelock.FileLock(sys.argv[1], timeout=5).acquire()\nexcept TimeoutError: sys.exit(3)"
@@ -95,13 +98,14 @@ def start(job: dict[str, Any]) -> str:
         node = detached([PYTHON.absolute(), "-m", "rdzv", "rejoin"], log)
     deadline = time.monotonic() + START_SECONDS
     while node.poll() is None and time.monotonic() < deadline:
-        if re.search(HAS_STARTED.encode(), Path(LOG).read_bytes()):
-            break
+        output = Path(LOG).read_bytes()
+        if states := [state for sign, state in SIGNS.items() if sign in output]:
+            return states[0]
         time.sleep(0.2)
     if node.poll():
         Path(JOB).unlink()
         raise Problem(tail(Path(LOG).read_bytes()))
-    return "started" if node.poll() is None else f"ended at once:\n{tail(Path(LOG).read_bytes(), 4)}"
+    return "is still starting" if node.poll() is None else f"ended at once:\n{tail(Path(LOG).read_bytes(), 4)}"
 
 
 def detached(command: list[Any], log: Any) -> subprocess.Popen[bytes]:

@@ -151,7 +151,7 @@ class Handler(RendezvousHandler):
         presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
         board = Board(etcd, self._launch.rdzv_id)
         presence.stand_by()
-        self._log = NodeLog(hub) if hub else None
+        self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
         note_as_used(access)
         if access.protocol == "http":
             say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
@@ -250,6 +250,8 @@ class Handler(RendezvousHandler):
     def _withdraw_workers(self) -> None:
         """Tell the peers at once that our workers are dead. On Windows, Gloo does not."""
         assert self._session is not None
+        if self._log:
+            self._log.has_failed = True
         self._notice_replicas()
         board = self._session.board
         view = board.view("workers")

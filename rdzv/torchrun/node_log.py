@@ -7,14 +7,21 @@ from pathlib import Path
 
 from rdzv.curves.journal import Journal
 from rdzv.hub.client import Hub
+from rdzv.launch import DEFAULT_ID
+from rdzv.layout import fit_for_a_run
 from rdzv.membership import decisions
 from rdzv.membership.records import View
 
 
 class NodeLog:
-    """Only workers know the run's name, so lines are held until one of any node has shown it."""
+    """Only workers know the run's name, so lines are held until one of any node has shown it.
 
-    def __init__(self, hub: Hub) -> None:
+    If the node fails before that, they go under its --rdzv_id.
+    """
+
+    def __init__(self, hub: Hub, rdzv_id: str) -> None:
+        self._fallback = "failed-starts" if rdzv_id == DEFAULT_ID else fit_for_a_run(rdzv_id)
+        self.has_failed = False
         self._run = ""
         self._outbox = Path(tempfile.mkdtemp(prefix="rdzv-"))
         self._journal = Journal(
@@ -27,5 +34,8 @@ class NodeLog:
             self._journal.adopt([])
 
     def close(self) -> None:
+        if self.has_failed and not self._run:
+            self._run = self._fallback
+            self._journal.adopt([])
         self._journal.close()
         shutil.rmtree(self._outbox, ignore_errors=True)
