@@ -197,8 +197,9 @@ def test_backward_after_the_last_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("sync", "place"), [("half", "reduction"), ("powersgd", "reduction"), ("diloco", "merge")])
+@pytest.mark.parametrize(("sync", "place"), [("powersgd", "reduction"), ("diloco", "merge")])
 def test_each_mode_survives_a_death_heals_and_resumes(lab, sync, place):
+    """`half` keeps no state, and so meets a fault just as `exact` does."""
     lab.serve()
     job, (a, b) = Job(steps=250, eval_every=100, sync=sync), map(lab.machine, "ab")
     nodes = [job.start(machine, pace=0.4, flags=["--max-restarts=1"]) for machine in (a, b)]

@@ -84,7 +84,7 @@ def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(l
     job, linux, pc = JOB.but(schedule="constant", eval_every=10), lab.machine("linux"), windows("pc")
     linux.python(MAIN, *job.but(steps=10).overrides()).wait()
     shutil.move(linux.folder / "outputs", pc.folder)
-    output = pc.python(MAIN, *job.but(steps=20).overrides(), "trainer.loader_workers=1").wait(seconds=240)
+    output = pc.python(MAIN, *job.but(steps=20).overrides(), "trainer.loader_workers=1").wait()
     assert "Resuming from step 10," in clean(output)
     shutil.move(pc.folder / "outputs", linux.folder)
     assert "Resuming from step 20," in clean(linux.python(MAIN, *job.overrides()).wait())

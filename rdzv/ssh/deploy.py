@@ -82,6 +82,8 @@ def _run(ssh: list[str], name: str, program: IO[bytes]) -> str | None:
                     noise.append(line)
                     continue
                 has_python, (kind, text) = True, json.loads(line.removeprefix(remote.MARK))
+                if kind != "news":
+                    process.kill()  # ssh would stay for as long as anything on the PC holds its output open
                 if kind == "problem":
                     return str(text)
                 if text:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-PATIENCE_SECONDS = 200  # Wine, beside other tests on two cores, takes over a minute to start a node
+PATIENCE_SECONDS = 400  # Wine, beside other tests on two cores, takes two minutes to start a node
 MARK = "RDZV_TEST_LOG"
 
 
@@ -17,7 +17,7 @@ def until(condition, what, seconds=PATIENCE_SECONDS):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"Waited {seconds} s for {what() if callable(what) else what}")
-        time.sleep(0.03)
+        time.sleep(0.05)
     return result
 
 
