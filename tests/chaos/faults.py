@@ -3,6 +3,7 @@
 None waits for the cluster to be whole again, so the next fault often meets a node that is still starting.
 """
 
+import re
 import time
 from functools import partial
 
@@ -55,13 +56,13 @@ def stutter(cluster, victim, other, random):
 
 
 def partition(cluster, victim, other, random):
-    def told():
-        return sum(node.count("cannot be reached") for node in cluster.nodes.values())
+    def uses(transport):
+        return re.findall(r"Using (Gloo|the relay)", cluster.nodes[victim].output)[-1] == transport
 
-    before = told()
+    until(partial(uses, "Gloo"), cluster.tails)  # an earlier partition may only just have ended
     victim.port.drop_packets_to(other.port)
-    until(lambda: told() > before, cluster.tails)
-    cluster.working(1)
+    until(partial(uses, "the relay"), cluster.tails)
+    cluster.working(2)
     victim.port.pass_packets_to(other.port)
 
 
