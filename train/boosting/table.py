@@ -1,0 +1,188 @@
+"""A table as a matrix of features and a vector of targets, the same on every machine."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+import rdzv
+from train.boosting.cells import Cells
+from train.boosting.reading import open_table, tidy
+
+MIN_ROWS = 20
+MAX_CATEGORIES = 1000
+MAX_WHOLE_CLASSES = 20
+NEARLY_UNIQUE = 0.9
+UNNAMED = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+
+
+class DataConfig(pydantic.BaseModel):
+    # Hydra parses a column named 2024, or the code -999, as a number.
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    path: str
+    target: str
+    kind: Literal["auto", "classes", "numbers"] = "auto"
+    validation: float = pydantic.Field(default=0.2, ge=0, lt=1)  # the fraction held out
+    ignore: list[str] = []
+    categorical: list[str] = []
+    missing: list[str] = []  # more spellings of "no value"
+    decimal: Literal[".", ","] | None = None
+    encoding: str | None = None
+
+
+class Columns(pydantic.BaseModel):
+    features: dict[str, list[str] | None]  # in matrix order; a category's code is its position, and None means numbers
+    target: str
+    classes: list[str] | None  # None if the target is a number
+    missing: list[str] = []  # data.missing, or a code such as -999 would be a number in new rows
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Columns
+    features: Path  # .npy, float32, rows x features, with NaN for what is missing or unknown
+    targets: Path  # .npy, float32; for classes, the class's position
+    rows: int
+    fingerprint: str
+
+
+def read_table(config: DataConfig, folder: Path) -> Table:
+    """Writes the arrays into `folder`, with the rows in the file's order."""
+    target = tidy(config.target)
+    with open_table(Path(config.path).expanduser(), [target], folder, config.encoding) as source:
+        cells = Cells(source, config.missing, config.decimal)
+        column = cells.position(target, "data.target")
+        classes, targets = _read_target(cells, column, config)
+        features = _choose_features(cells, config)
+        columns = Columns(features=features, target=target, classes=classes, missing=config.missing)
+        digest = hashlib.sha256(columns.model_dump_json(exclude={"missing"}).encode() + targets.tobytes())
+        advice = ", or add the column to data.categorical or data.ignore"
+        path = _write(folder / "features.npy", _encode(cells, columns, advice), len(targets), len(features))
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        np.lib.format.read_array_header_1_0(file)  # its padding depends on NumPy's version
+        hashlib.file_digest(file, lambda: digest)
+    np.save(folder / "targets.npy", targets)
+    return Table(columns, path, folder / "targets.npy", len(targets), digest.hexdigest()[:16])
+
+
+def read_features(
+    path: str, columns: Columns, folder: Path, decimal: str | None = None, encoding: str | None = None
+) -> Path:
+    """New rows, encoded as in training."""
+    with open_table(Path(path).expanduser(), columns.features, folder, encoding) as source:
+        cells = Cells(source, columns.missing, decimal)
+        [(rows,)] = cells.fetch("SELECT count(*) FROM file")
+        return _write(folder / "new_features.npy", _encode(cells, columns, ""), rows, len(columns.features))
+
+
+def _read_target(cells: Cells, column: int, config: DataConfig) -> tuple[list[str] | None, NDArray[np.float32]]:
+    """Also narrows `cells` to the rows that have a target."""
+    labelled = config.kind != "numbers" and (cells.is_text(column) or "boolean" in cells.forms(column))
+    labelled |= config.kind == "classes" and bool(cells.forms(column).keys() & {"text", "date", "local date"})
+    value = cells.labels(column) if labelled else cells.numbers(column, ", or set data.kind=classes")
+    [(total, rows)] = cells.fetch(f"SELECT count(*), count(value) FROM {cells.select(value)}")
+    if rows < MIN_ROWS:
+        raise cells.error(column, f"has a value in {rows} rows. Training needs at least {MIN_ROWS}")
+    if rows < total:
+        rdzv.say(f"Left out {total - rows:,} of the {total:,} rows, which have no {config.target!r}.")
+        cells.condition = f"{value} IS NOT NULL"
+    distinct = sorted(v for (v,) in cells.fetch(f"SELECT DISTINCT * FROM {cells.select(value)} LIMIT 1001"))
+    if len(distinct) == 1:
+        raise cells.error(column, f"is always {distinct[0]!r}, so there is nothing to learn. Check data.target")
+    few = not labelled and len(distinct) <= MAX_WHOLE_CLASSES and all(number.is_integer() for number in distinct)
+    few &= "date" not in cells.forms(column)
+    if not (labelled or config.kind == "classes" or (config.kind == "auto" and few)):
+        return None, _fetch(cells, column, value)
+    if len(distinct) > min(MAX_CATEGORIES, NEARLY_UNIQUE * rows):
+        raise cells.error(
+            column,
+            f"has too many different values for classes, such as {distinct[0]!r}. Check data.target and data.kind",
+        )
+    classes = distinct if labelled else [str(number + 0.0).removesuffix(".0") for number in distinct]
+    if not labelled:
+        return classes, _fetch(cells, column, f"list_position({list(map(str, distinct))}::DOUBLE[], {value}) - 1")
+    return classes, _fetch(cells, column, _codes(cells, column, classes))
+
+
+def _choose_features(cells: Cells, config: DataConfig) -> dict[str, list[str] | None]:
+    ignored = {tidy(name) for name in config.ignore}
+    for name in sorted(ignored.difference(cells.source.names)):
+        cells.position(name, "data.ignore")
+    categorical = {cells.position(tidy(name), "data.categorical") for name in config.categorical}
+    features: dict[str, list[str] | None] = {}
+    for column, name in enumerate(cells.source.names):
+        if name == tidy(config.target) or name in ignored:
+            continue
+        if UNNAMED.fullmatch(name):
+            rdzv.say(f"Left out column {column + 1}, which has no name.")
+        elif cells.is_empty(column):
+            rdzv.say(f"Left out column {name!r}, which is empty.")
+        elif column not in categorical and not cells.is_text(column):
+            features[name] = None
+        elif categories := _categories(cells, column, column in categorical):
+            features[name] = categories
+    if not features:
+        raise rdzv.RdzvError(
+            f"{config.path} has no column to predict {config.target!r} from. Add one, or check data.ignore."
+        )
+    return features
+
+
+def _categories(cells: Cells, column: int, asked: bool) -> list[str]:
+    """None at all for a column that is left out."""
+    name = cells.source.names[column]
+    top = cells.fetch(
+        f"""SELECT value, count(*) OVER (), sum(count(*)) OVER () FROM {cells.select(cells.labels(column))}
+        WHERE value IS NOT NULL GROUP BY value ORDER BY count(*) DESC, value LIMIT {MAX_CATEGORIES}"""
+    )
+    example, distinct, rows = top[0] if top else ("", 0, 0)
+    if not asked and rows >= MIN_ROWS and distinct > NEARLY_UNIQUE * rows:
+        rdzv.say(f"Left out column {name!r}, which looks like an id ({example[:40]!r}). data.categorical keeps it.")
+        return []
+    if distinct > MAX_CATEGORIES:
+        rdzv.say(f"Column {name!r} has {distinct:,} values. All but the {MAX_CATEGORIES:,} commonest count as missing.")
+    if not asked and len(forms := cells.forms(column)) > 1:
+        rdzv.say(f"Column {name!r} is read as categories, since it has text such as {forms['text'].example[:40]!r}.")
+    return sorted(value for value, *_ in top)
+
+
+def _codes(cells: Cells, column: int, categories: list[str]) -> str:
+    first: dict[str, str] = {}
+    if twins := [name for name in categories if first.setdefault(name.casefold().rstrip("."), name) != name]:
+        twin = first[twins[0].casefold().rstrip(".")]
+        rdzv.say(f"Column {cells.source.names[column]!r} has {twin!r} and {twins[0]!r}, which count as different.")
+    cells.fetch(f"CREATE TYPE labels{column} AS ENUM (SELECT unnest(?::VARCHAR[]))", categories)
+    return f"enum_code(TRY_CAST({cells.labels(column)} AS labels{column}))"
+
+
+def _encode(cells: Cells, columns: Columns, advice: str) -> Iterator[NDArray[np.float32]]:
+    for name, categories in columns.features.items():
+        column = cells.position(name, "a feature of the model")
+        value = cells.numbers(column, advice) if categories is None else _codes(cells, column, categories)
+        yield _fetch(cells, column, value)
+
+
+def _fetch(cells: Cells, column: int, value: str) -> NDArray[np.float32]:
+    exact = np.ma.filled(cells.source.database.sql(cells.select(f"({value})::DOUBLE")).fetchnumpy()["value"], np.nan)
+    if (huge := exact[np.abs(exact) > np.finfo(np.float32).max]).size:
+        raise cells.error(column, f"has {huge[0]}, which is too large. Mend that, or add it to data.missing")
+    values: NDArray[np.float32] = exact.astype(np.float32)
+    values[values == 0] = 0  # -0.0 would change the fingerprint
+    return values
+
+
+def _write(path: Path, columns: Iterable[NDArray[np.float32]], rows: int, width: int) -> Path:
+    """In Fortran order, so that only one column is in memory at a time."""
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": True, "shape": (rows, width)})
+        for values in columns:
+            file.write(values.data)
+    return path
