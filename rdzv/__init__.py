@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rdzv.replica.replica import Replica
     from rdzv.replica.settings import Settings, SweepJob
     from rdzv.replica.step import Step
+    from rdzv.replica.team import Team
     from rdzv.speed.balance import Share
     from rdzv.sync.settings import Sync
 else:
@@ -36,6 +37,7 @@ else:
         "Step": "replica.step",
         "SweepJob": "replica.settings",
         "Sync": "sync.settings",
+        "Team": "replica.team",
         "cached": "downloads",
         "check_health": "doctor.examine",
         "debian_package": "downloads",
@@ -68,6 +70,7 @@ __all__ = [
     "Step",
     "SweepJob",
     "Sync",
+    "Team",
     "cached",
     "check_health",
     "debian_package",

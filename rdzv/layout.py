@@ -79,6 +79,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def parts(self) -> Path:
+        return self.path / "parts"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

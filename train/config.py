@@ -53,7 +53,8 @@ class SyncConfig(Section):
 
 
 class ParallelConfig(Section):
-    mode: Literal["data"]
+    mode: Literal["data", "fsdp", "pipeline", "tensor"]
+    memory_gb: Positive | None = None
 
 
 class Config(Section):

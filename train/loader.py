@@ -39,11 +39,15 @@ class Loader:
                 self._plan.asked_for.popleft()
 
     def any_batch(self) -> Any:
-        return self._hardware.move(self._pieces[self._plan.mine(1)[0][1]][0])
+        return self._hardware.move(self._pieces[self._plan.pieces(1)[0]][0])
 
-    def micro_batches(self, step: rdzv.Step) -> Iterator[tuple[Any, float, bool]]:
+    def pieces_in(self, step: rdzv.Step) -> int:
+        """For all workers together."""
+        return len(self._plan.pieces(step.number))
+
+    def micro_batches(self, step: rdzv.Step, share: rdzv.Share | None = None) -> Iterator[tuple[Any, float, bool]]:
         """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
-        return self.batches(next(self._evaluations) if step.is_evaluation else step.number, step.share)
+        return self.batches(next(self._evaluations) if step.is_evaluation else step.number, share or step.share)
 
     def batches(self, number: int, share: rdzv.Share) -> Iterator[tuple[Any, float, bool]]:
         self._plan.share = share
@@ -87,8 +91,11 @@ class _Plan:
         self.share = rdzv.Share()
         self.asked_for: deque[Place] = deque()
 
+    def pieces(self, number: int) -> list[Piece]:
+        return self._order.pieces(number if self._order.shuffle else 1)
+
     def mine(self, number: int) -> list[tuple[int, Piece]]:
-        pieces = self._order.pieces(number if self._order.shuffle else 1)
+        pieces = self.pieces(number)
         return [(index, pieces[index]) for index in self.share(len(pieces))]
 
     def skip_to(self, place: Place) -> None:

@@ -4,7 +4,6 @@ It is written as if for one process. `rdzv.Replica` says which micro-batches are
 gradients, and hands out a step again if a fault interrupted it.
 """
 
-import math
 import time
 
 import torch
@@ -12,58 +11,25 @@ from omegaconf import OmegaConf
 
 import rdzv
 from train.config import Config
-from train.devices import Hardware
-from train.identity import replica_settings
-from train.loader import Loader
 from train.optimizers import Updater
-from train.order import Order
+from train.preparation import Preparation
 from train.progress import Progress, describe
 from train.seeds import reseed
-from train.targets import build
-from train.task import CheckedTask
 from train.warm_up import warm_up
 from train.weights import load_weights, read_weights
 
-FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
 
-
-class Trainer:
+class Trainer(Preparation):
     def __init__(self, config: Config) -> None:
-        trainer = config.trainer
-        self.config = config
-        self.hardware = Hardware.choose(trainer)
-
-        reseed(config.seed, "task")
-        self.task = CheckedTask(build("task", config.task))
-        training, validation = self.task.build_data()
-        self.order = Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed)
-        self.loader = Loader(training, self.order, self.task, self.hardware)
-        self.loaders = [self.loader]
-        if validation is not None:
-            # An evaluation is one batch of every validation sample, so none is padded or dropped.
-            whole = Order(len(validation), len(validation), trainer.micro_batch, config.seed, shuffle=False)
-            self.validation_loader = Loader(validation, whole, self.task, self.hardware)
-            self.loaders.append(self.validation_loader)
-
+        super().__init__(config)
         torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
         self.model = self.hardware.place(self.task.build_model())
         first_weights = None
-        if source := trainer.init_from:
+        if source := config.trainer.init_from:
             weights, first_weights = read_weights(source, config.output_dir)
             load_weights(self.model, weights, source)
-
-        epoch = self.order.steps_per_epoch
-        self.steps = trainer.steps or math.ceil(trainer.epochs * epoch)
         self.updater = Updater(config, self.model, self.task.parameter_groups(self.model), self.steps)
-        self.settings = replica_settings(
-            config,
-            self.task,
-            (training, validation),
-            steps=self.steps,
-            evaluate_every=trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch),
-            loss_scaling=self.hardware.precision == "fp16",
-            first_weights=first_weights,
-        )
+        self.settings = self.settings_for(first_weights)
 
     def run(self) -> None:
         state: dict[str, rdzv.Stateful] = {"model": self.model, "optimizer": self.updater.optimizer}

@@ -15,16 +15,14 @@ FUSABLE = ("torch.optim.Adam", "torch.optim.AdamW")
 
 
 class Updater:
-    def __init__(self, config: Config, model: nn.Module, parameters: Iterable[Any], steps: int) -> None:
+    def __init__(
+        self, config: Config, model: nn.Module, parameters: Iterable[Any], steps: int, clips: bool = True
+    ) -> None:
         kernel = {"fused": True} if _can_fuse(config.optimizer, model) else {}
-        try:
-            self.optimizer: torch.optim.Optimizer = build("optimizer", config.optimizer | kernel, parameters)
-        except (ValueError, TypeError) as error:  # how torch's optimizers refuse a value
-            given = ", ".join(f"{key}={value}" for key, value in config.optimizer.items() if key != "_target_")
-            raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}") from error
+        self.optimizer = build_optimizer(config.optimizer | kernel, parameters)
         self._schedule: Callable[[int, int], float] = build("schedule", config.schedule)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._clip_norm = config.trainer.clip_norm
+        self._clip_norm = config.trainer.clip_norm if clips else None
         self._steps = steps
 
     def update(self, step: int) -> float:
@@ -38,8 +36,18 @@ class Updater:
         return float(groups[0]["lr"])
 
 
+def build_optimizer(target: Target, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+    try:
+        optimizer: torch.optim.Optimizer = build("optimizer", target, parameters)
+    except (ValueError, TypeError) as error:  # how torch's optimizers refuse a value
+        given = ", ".join(f"{key}={value}" for key, value in target.items() if key not in ("_target_", "fused"))
+        raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}") from error
+    return optimizer
+
+
 def _can_fuse(target: Target, model: nn.Module) -> bool:
     """One kernel for the whole update, unless the user has chosen."""
     if target.get("_target_") not in FUSABLE or {"fused", "foreach"} & target.keys():
         return False
-    return all(each.is_floating_point() and each.device.type in ("cpu", "cuda", "mps") for each in model.parameters())
+    held = [each for each in model.parameters() if not each.is_meta]
+    return all(each.is_floating_point() and each.device.type in ("cpu", "cuda", "mps") for each in held)

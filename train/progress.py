@@ -40,14 +40,14 @@ class Progress:
     def samples_per_second(self) -> float:
         return sum(samples for _, samples in self._recent) / self._seconds
 
-    def advance(self, step: rdzv.Step, samples: int, seconds: float, replica: rdzv.Replica) -> None:
+    def advance(self, step: rdzv.Step, samples: int, seconds: float, replica: rdzv.Replica | rdzv.Team) -> None:
         self._recent.append((seconds, samples))
         left = timedelta(seconds=round((self._steps - step.number) * self._seconds / len(self._recent)))
         status = (
             f"step {step.number}/{self._steps}  loss {step.metrics.get('loss', float('nan')):.4f}  "
             f"{self.samples_per_second:,.0f} samples/s  {left} left  {replica.nodes} node{'s' * (replica.nodes != 1)}"
         )
-        if replica.nodes > 1 and replica.speedup:
+        if isinstance(replica, rdzv.Replica) and replica.nodes > 1 and replica.speedup:
             status += f"  {replica.speedup:.2f}x the fastest"
         if self._has_bar:
             self._bar.update(self._task, completed=step.number, description=status, visible=True)

@@ -50,6 +50,14 @@ class Hooks:
         """Texts or numbers for TensorBoard, after each evaluation."""
         return {}
 
+    def pipeline_layers(self, model: Any) -> Iterable[nn.Module]:
+        """For `parallel=pipeline`: modules that, one after the other, do what the model does."""
+        return list(model) if type(model).forward is nn.Sequential.forward else []
+
+    def tensor_plan(self, model: Any) -> Mapping[str, Any]:
+        """For `parallel=tensor`: the plan for torch's `parallelize_module`."""
+        return {}
+
 
 class CheckedTask(Hooks):
     """A user's task with every hook filled in, and a clear message when it returns the wrong thing."""
@@ -81,7 +89,7 @@ class CheckedTask(Hooks):
             self._expect(len(dataset) > 0, "returned an empty dataset from build_data")
         return data[0], data[1]
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         result = self.task.loss(model, batch)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         fits = is_pair and torch.is_tensor(result[0]) and isinstance(result[1], Mapping)

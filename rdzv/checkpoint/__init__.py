@@ -1,1 +1,1 @@
-"""Checkpoints. Only `snapshot` and `archive` need torch; the coordinator uses the rest."""
+"""Checkpoints. Only `snapshot`, `shards` and the archives need torch; the coordinator uses the rest."""

@@ -2,14 +2,17 @@
 
 import json
 from math import isfinite
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, Field, field_validator
 
 from rdzv.errors import RdzvError
+from rdzv.files import sha256_of
 from rdzv.identity import Identity, digest
 
-FORMAT_VERSION = 1
+WHOLE_FORMAT, PART_FORMAT = 1, 2
+FORMAT_VERSION = PART_FORMAT  # the newest that can be read
 MANIFEST = "manifest.json"
 FileName = Literal["model.safetensors", "state.safetensors"]
 MODEL_FILE: FileName = "model.safetensors"
@@ -48,10 +51,24 @@ class File(BaseModel, frozen=True):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
+def describe_files(folder: Path) -> dict[FileName, File]:
+    paths = {name: folder / name for name in (MODEL_FILE, STATE_FILE)}
+    return {name: File(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
+
+
+class Part(BaseModel, frozen=True):
+    """Whose part of a checkpoint this is. Only those of one team fit together."""
+
+    team: Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
+    rank: int = Field(ge=0, lt=1024)
+    size: int = Field(ge=1, le=1024)
+
+
 class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     position: Position
     identity: Identity
     files: dict[FileName, File]
+    part: Part | None = None
 
     @field_validator("files")
     @classmethod
@@ -65,8 +82,9 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
         return f"step-{self.position.step:08d}" + ("" if self.position.validation is None else "-evaluated")
 
     def to_text(self) -> str:
-        content = self.model_dump()
-        return json.dumps({"format_version": FORMAT_VERSION, "checksum": digest(content, 64), **content}, indent=1)
+        content = self.model_dump(exclude=None if self.part else {"part"})
+        version = PART_FORMAT if self.part else WHOLE_FORMAT
+        return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
 
     @staticmethod
     def from_text(text: str | bytes) -> "Manifest":

@@ -63,6 +63,13 @@ class Shelf:
         flush_to_disk(self.folder)
         self._prune(keep)
 
+    def remove(self, manifests: list[Manifest]) -> None:
+        for manifest in manifests:
+            doomed = scratch_in(self.folder)
+            with suppress(OSError):
+                (self.folder / manifest.name).rename(doomed)
+                shutil.rmtree(doomed)
+
     def _paths(self) -> list[Path]:
         paths = [path for path in self.folder.glob("step-*") if re.fullmatch(NAME_PATTERN, path.name)]
         return sorted(paths, key=lambda path: (int(path.name.split("-")[1]), path.name), reverse=True)
@@ -77,12 +84,7 @@ class Shelf:
     def _prune(self, keep: int) -> None:
         manifests = self.manifests()
         best = best_of(manifests)
-        for manifest in manifests[keep:]:
-            if manifest is not best:
-                doomed = scratch_in(self.folder)
-                with suppress(OSError):
-                    (self.folder / manifest.name).rename(doomed)
-                    shutil.rmtree(doomed)
+        self.remove([manifest for manifest in manifests[keep:] if manifest is not best])
         for leftover in self.folder.glob(".partial-*"):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > ABANDONED_AFTER_SECONDS:

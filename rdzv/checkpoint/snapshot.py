@@ -29,7 +29,7 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True)
 class Snapshot:
-    tensors: dict[str, torch.Tensor]  # by path, such as `model/head.weight`
+    tensors: Mapping[str, torch.Tensor]  # by path, such as `model/head.weight`
     tree: Any  # JSON, with the paths in place of the tensors
 
     def copied_to_host(self) -> "Snapshot":

@@ -67,17 +67,15 @@ def _staging(operation: str, reads: tuple[int, ...] = (), writes: tuple[int, ...
     return method
 
 
-class StagedGroup(dist.ProcessGroup):
-    """torch renamed three operations in 2.13, so those have both names."""
-
-    def __init__(self, address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+class NamedGroup(dist.ProcessGroup):
+    def __init__(self, backend: str, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.gloo = gloo_group(store, rank, size, address, timeout)
+        self._backend_name = backend
         self._name = self._description = ""
 
     # torch would ask these of a C++ backend, and with one registered, FSDP would go round our methods.
     def getBackendName(self) -> str:
-        return BACKEND
+        return self._backend_name
 
     def getGroupName(self) -> str:
         return self._name
@@ -90,6 +88,14 @@ class StagedGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+class StagedGroup(NamedGroup):
+    """torch renamed three operations in 2.13, so those have both names."""
+
+    def __init__(self, address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(BACKEND, rank, size)
+        self.gloo = gloo_group(store, rank, size, address, timeout)
 
     allreduce = _staging("allreduce", reads=(0,), writes=(0,))
     allreduce_coalesced = _staging("allreduce_coalesced", reads=(0,), writes=(0,))

@@ -2,16 +2,22 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
+
+from rdzv.addresses import LOOPBACK
+from rdzv.group.waiting import Check
 
 # Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
 OPERATION_TIMEOUT = timedelta(minutes=30)
 
 _LENGTH_BYTES = 4
 _HEAD_BYTES = 16 << 10
+
+Wait = Callable[[], None]
 
 
 class Group(ABC):
@@ -23,9 +29,10 @@ class Group(ABC):
     spoilt: the transport may still be writing to them.
     """
 
-    is_direct = True
-
-    def __init__(self, rank: int, nodes: list[str]) -> None:
+    def __init__(self, rank: int, nodes: list[str], address: str | None, check: Check) -> None:
+        self.address = address  # at which the peers reach this worker, if they do
+        self.is_direct = address is not None
+        self.check = check
         self.rank = rank
         self.nodes = nodes
         self.size = len(nodes)
@@ -42,6 +49,14 @@ class Group(ABC):
     @abstractmethod
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         """A broadcast that reaches one worker alone."""
+
+    def send(self, tensor: torch.Tensor, target: int) -> Wait:
+        """Unlike the other operations, this concerns two workers alone, and has a wait of its own."""
+        raise NotImplementedError
+
+    def receive(self, tensor: torch.Tensor, source: int) -> Wait:
+        """Tensors arrive in the order in which the source sent them."""
+        raise NotImplementedError
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -99,7 +114,7 @@ def _framed(value: Any) -> torch.Tensor:
 
 class Alone(Group):
     def __init__(self) -> None:
-        super().__init__(0, ["this"])
+        super().__init__(0, ["this"], LOOPBACK, lambda _: None)
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         """One term is its own sum."""

@@ -5,8 +5,8 @@ import ctypes
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial, reduce
@@ -17,15 +17,17 @@ import torch.distributed as dist
 
 from rdzv.addresses import LOOPBACK
 from rdzv.errors import GenerationBroken, RdzvError
-from rdzv.group.base import OPERATION_TIMEOUT, Group
+from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 from rdzv.installation import NO_GLOO
+from rdzv.threads import in_background
 from rdzv.torch_private import gloo_group
 
 CONNECT_TIMEOUT = timedelta(seconds=20)
 FREE_AFTER_SECONDS = 0.2
 SMALL_SUM_BYTES = 64 << 10
+_MESSAGE_TAG, _UNUSED_TAG = 0, 1
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
 _groups: list["GlooGroup"] = []
@@ -58,12 +60,12 @@ class _Operation:
 
 class GlooGroup(Group):
     def __init__(self, store: dist.Store, rank: int, nodes: list[str], address: str, check: Check) -> None:
-        super().__init__(rank, nodes)
+        super().__init__(rank, nodes, address, check)
         self._store = store  # torch keeps only the C++ half of a Python store alive
-        self.check = check
         self._queued: deque[_Operation] = deque()  # until their tensors have reached the host
         self._launched: list[_Operation] = []
         self._works: list[Any] = []
+        self._messages: dict[Any, int] = {}  # sends and receives that have not ended, and with whom
         self._closed = False
         try:
             self._gloo = interruptibly(partial(gloo_group, store, rank, self.size, address, CONNECT_TIMEOUT), check)
@@ -106,6 +108,19 @@ class GlooGroup(Group):
 
         self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), self.rank == target))
 
+    def send(self, tensor: torch.Tensor, target: int) -> Wait:
+        return self._start_message(self._gloo.send, Staged(tensor), target)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> Wait:
+        arrival = self._start_message(self._gloo.recv, staged := Staged(tensor, fill=False), source)
+
+        def wait() -> None:
+            arrival()
+            staged.start_copying_back()
+            staged.wait()
+
+        return wait
+
     def flush(self) -> None:
         while self._queued:
             self._launch_next()
@@ -128,6 +143,25 @@ class GlooGroup(Group):
         self._closed = True
         self._queued.clear()
         self._launched.clear()  # frees the device's memory; Gloo holds on to the host's
+        for peer in set(self._messages.values()):
+            in_background(partial(self._hang_up, peer), "rdzv-hang-up")
+
+    def _start_message(self, start: Callable[..., Any], staged: Staged, peer: int) -> Wait:
+        with _breaking_the_generation():
+            work = start([staged.host()], peer, _MESSAGE_TAG)
+        self._messages[work] = peer
+
+        def wait() -> None:
+            # On a thread, as a message cannot be polled.
+            with _breaking_the_generation():
+                interruptibly(partial(work.wait, OPERATION_TIMEOUT), self.check)
+            del self._messages[work]
+
+        return wait
+
+    def _hang_up(self, peer: int) -> None:
+        """A receive that times out closes the connections. A thread that woke only as Python exits would abort it."""
+        self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _start_small_sum(self, tensor: torch.Tensor) -> None:
         """Gloo's ring takes two trips for each peer. Sending it all to everyone takes one, and all add in one order."""
@@ -156,10 +190,18 @@ class GlooGroup(Group):
                 work.wait(timedelta(seconds=POLL_SECONDS))
             if not work.is_completed():
                 self.check(time.monotonic() - started)
-        try:
+        with _breaking_the_generation():
             work.wait()
-        except RuntimeError as error:
-            raise GenerationBroken("the connection to a peer broke") from error
 
     def _is_spent(self) -> bool:
-        return self._closed and all(work.is_completed() for work in self._works)
+        return self._closed and not self._messages and all(work.is_completed() for work in self._works)
+
+
+@contextmanager
+def _breaking_the_generation() -> Iterator[None]:
+    try:
+        yield
+    except GenerationBroken:
+        raise
+    except RuntimeError as error:
+        raise GenerationBroken("the connection to a peer broke") from error

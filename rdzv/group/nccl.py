@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rdzv import torch_private
 from rdzv.errors import GenerationBroken
-from rdzv.group.base import OPERATION_TIMEOUT, Group
+from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 
 SPIN_SECONDS = 0.0002
@@ -24,10 +24,9 @@ class NcclGroup(Group):
     """
 
     def __init__(self, gloo: Group, store: dist.Store, check: Check) -> None:
-        super().__init__(gloo.rank, gloo.nodes)
+        super().__init__(gloo.rank, gloo.nodes, gloo.address, check)
         self._gloo = gloo
         self._store = store
-        self._check = check
         self._nccl: Any = None
         self._works: list[Any] = []
         self._busy_since: float | None = None
@@ -64,6 +63,13 @@ class NcclGroup(Group):
 
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         self._gloo.start_transfer(tensor, source, target)
+
+    def send(self, tensor: torch.Tensor, target: int) -> Wait:
+        """Under NCCL, two workers that both send first would wait for each other."""
+        return self._gloo.send(tensor, target)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> Wait:
+        return self._gloo.receive(tensor, source)
 
     def flush(self) -> None:
         self._gloo.flush()
@@ -113,7 +119,7 @@ class NcclGroup(Group):
         try:
             while not self._discarded.wait(POLL_SECONDS):
                 if since := self._busy_since:
-                    self._check(time.monotonic() - since)
+                    self.check(time.monotonic() - since)
             self._failure = GenerationBroken("its NCCL group was closed")
             self._is_exiting.wait(self._linger_seconds)
         except GenerationBroken as error:

@@ -12,11 +12,12 @@ import urllib3
 
 from rdzv.access import NETWORK_ERRORS
 from rdzv.errors import GenerationBroken, RdzvError, Unreachable
-from rdzv.group.base import OPERATION_TIMEOUT, Group
+from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check
 from rdzv.hub.client import Hub
 from rdzv.hub.frames import DONE, EVERYONE, PIECE_BYTES, Header
+from rdzv.identity import digest
 
 # Of a sum. A worker that ran far ahead would take the link from the one that the hub is waiting for.
 PIECES_AHEAD = 16
@@ -41,13 +42,12 @@ class RelayGroup(Group):
     A result overwrites its tensor piece by piece. That is safe, as each piece has left before its sum can arrive.
     """
 
-    is_direct = False
-
     def __init__(self, hub: Hub, room: str, rank: int, nodes: list[str], check: Check) -> None:
-        super().__init__(rank, nodes)
+        super().__init__(rank, nodes, None, check)
         self._hub = hub
         self._path = f"relay/{room}/{self.size}/{rank}"
-        self._check = check
+        self._room = room
+        self._lanes: dict[tuple[int, int], RelayGroup] = {}  # by source and target
         self._pending: list[_Operation] = []
         self._to_send: SimpleQueue[_Operation | None] = SimpleQueue()
         self._to_receive: SimpleQueue[_Operation | None] = SimpleQueue()
@@ -67,6 +67,12 @@ class RelayGroup(Group):
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         self._start(tensor, "uint8", source, target)
 
+    def send(self, tensor: torch.Tensor, target: int) -> Wait:
+        return self._start_message(tensor, self.rank, target)
+
+    def receive(self, tensor: torch.Tensor, source: int) -> Wait:
+        return self._start_message(tensor, source, self.rank)
+
     def flush(self) -> None:
         for operation in self._pending:
             operation.staged.wait()
@@ -78,7 +84,7 @@ class RelayGroup(Group):
             while not operation.done.wait(POLL_SECONDS):
                 if self._failure:
                     raise self._failure
-                self._check(time.monotonic() - started)
+                self.check(time.monotonic() - started)
             if operation.header.takes(self.rank):
                 operation.staged.start_copying_back()
         self.flush()
@@ -86,6 +92,8 @@ class RelayGroup(Group):
 
     def close(self) -> None:
         self._closed = True
+        for lane in self._lanes.values():
+            lane.close()
         self._window.release()
         self._pending.clear()
         self._to_send.put(None)
@@ -93,6 +101,15 @@ class RelayGroup(Group):
         if results := self._results:
             with suppress(OSError, ValueError, RuntimeError):
                 results.shutdown()
+
+    def _start_message(self, tensor: torch.Tensor, source: int, target: int) -> Wait:
+        """Each direction between two workers is a group of its own, as only within that is there one order."""
+        if (source, target) not in self._lanes:
+            room, nodes = digest([self._room, source, target]), [self.nodes[source], self.nodes[target]]
+            self._lanes[source, target] = RelayGroup(self._hub, room, int(self.rank == target), nodes, self.check)
+        lane = self._lanes[source, target]
+        lane.start_broadcast(tensor, 0)
+        return lane.wait
 
     def _start(self, tensor: torch.Tensor, dtype: str, source: int, target: int) -> None:
         header = Header(dtype, source, target, tensor.nbytes)

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from rdzv.access import Access, unreachable
 from rdzv.addresses import HUB_PORT_OFFSET, Endpoint
-from rdzv.checkpoint.manifest import Damaged, File, Manifest
+from rdzv.checkpoint.manifest import Damaged, File, FileName, Manifest
 from rdzv.console import say
 from rdzv.curves.records import Batch, local_clock
 from rdzv.errors import RdzvError
@@ -97,6 +97,9 @@ class Hub:
         for name, file in manifest.files.items():
             self._download(_in(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
 
+    def read(self, run: str, manifest: Manifest, name: FileName, offset: int, size: int) -> bytes:
+        return self._read(_in(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
+
     def upload(self, run: str, manifest: Manifest, folder: Path, keep: int, hurry: Callable[[], bool]) -> bool:
         """Send what the hub still lacks. False if another node is at it, so that we should ask again."""
         offer = Offer(manifest=manifest.to_text(), sender=self._sender, keep=keep)
@@ -120,11 +123,14 @@ class Hub:
         """Goes on from whatever an earlier call left in `target`."""
         with target.open("ab") as file:
             while file.tell() < size:
-                span = {"Range": f"bytes={file.tell()}-{file.tell() + CHUNK_BYTES - 1}", "Accept-Encoding": "identity"}
-                response = self._request("GET", path, headers=span, seconds=15, allow=(404, 416))
-                if response.status != 206:
-                    raise Damaged(f"the coordinator no longer has all of {target.name}")
-                file.write(response.data)
+                file.write(self._read(path, target.name, file.tell(), CHUNK_BYTES))
+
+    def _read(self, path: str, name: str, offset: int, size: int) -> bytes:
+        span = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        response = self._request("GET", path, headers=span, seconds=15, allow=(404, 416))
+        if response.status != 206:
+            raise Damaged(f"the coordinator no longer has all of {name}")
+        return response.data
 
     def _post(self, run: str, path: str, message: BaseModel, seconds: float = REPLY_SECONDS) -> bytes:
         headers = {"Content-Type": "application/json"}

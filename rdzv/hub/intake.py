@@ -9,29 +9,28 @@ from pathlib import Path
 from rdzv.checkpoint.manifest import Damaged, FileName, Manifest
 from rdzv.checkpoint.shelf import Shelf, best_of, verify
 from rdzv.errors import RdzvError
-from rdzv.hub.messages import Answer, Offer
+from rdzv.hub.messages import Answer
 from rdzv.identity import compare, digest, listing
 
 CLAIM_SECONDS = 10  # after so long without a chunk, another node may take over
 
 
 class Intake:
-    def __init__(self, shelf: Shelf, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(self, shelf: Shelf, on_arrival: Callable[[Manifest], None]) -> None:
+        self._on_arrival = on_arrival
         self._shelf = shelf
         self._lock = threading.Lock()
         self._claim: tuple[str, Manifest] | None = None
         self._last_heard = 0.0
 
-    def consider(self, offer: Offer) -> Answer:
+    def consider(self, manifest: Manifest, sender: str, keep: int) -> Answer:
         """Say what is still missing of a checkpoint, and commit it once nothing is."""
-        manifest = Manifest.from_text(offer.manifest)
         with self._lock:
-            if not self._wants(manifest):
+            if not self.wants(manifest):
                 return Answer(state="done")
-            if self._claim and self._claim[0] != offer.sender and time.monotonic() - self._last_heard < CLAIM_SECONDS:
+            if self._claim and self._claim[0] != sender and time.monotonic() - self._last_heard < CLAIM_SECONDS:
                 return Answer(state="busy")
-            self._claim, self._last_heard = (offer.sender, manifest), time.monotonic()
+            self._claim, self._last_heard = (sender, manifest), time.monotonic()
             folder = self._folder_for(manifest)
             for other in set(self._shelf.folder.glob(".incoming-*")) - {folder}:
                 shutil.rmtree(other)
@@ -47,8 +46,8 @@ class Intake:
                 return Answer(state="send", received=received)
             try:
                 verify(folder, manifest)
-                self._shelf.commit(folder, manifest, offer.keep)
-                self._note(f"The checkpoint of step {manifest.position.step} is safe here.")
+                self._shelf.commit(folder, manifest, keep)
+                self._on_arrival(manifest)
             finally:
                 self._claim = None
                 shutil.rmtree(folder, ignore_errors=True)
@@ -70,7 +69,7 @@ class Intake:
             self._last_heard = time.monotonic()
             return True
 
-    def _wants(self, manifest: Manifest) -> bool:
+    def wants(self, manifest: Manifest) -> bool:
         have = self._shelf.manifests()
         if not have:
             return True

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 from rdzv.errors import RdzvError
 from rdzv.hub.frames import DONE, HEADER_BYTES, PIECE_BYTES, Header
 
-MOST_ROOMS = 32
+MOST_ROOMS = 128  # a pipeline takes two for each pair of neighbours
 MOST_WORKERS = 64
 ARRIVAL_SECONDS = 60
 LINGER_SECONDS = 10  # one worker may close while the last result is still on its way to another

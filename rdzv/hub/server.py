@@ -20,8 +20,8 @@ from rdzv.console import say
 from rdzv.curves.recorder import Recorder
 from rdzv.curves.records import Batch, local_clock, stamped
 from rdzv.errors import RdzvError
+from rdzv.hub.depot import Depot
 from rdzv.hub.frames import PIECE_BYTES
-from rdzv.hub.intake import Intake
 from rdzv.hub.library import Library
 from rdzv.hub.messages import CHUNK_BYTES, MOST_STRANGER_BYTES, Application, Greeting, Newest, Offer
 from rdzv.hub.relay import Relay
@@ -41,7 +41,7 @@ _FILE = "{file:" + "|".join(get_args(FileName)).replace(".", r"\.") + "}"
 
 class _Run:
     def __init__(self, folder: RunFolder) -> None:
-        self.intake = Intake(Shelf(folder.checkpoints, say), self._note)
+        self.depot = Depot(folder, self._note)
         self.recorder = Recorder(folder)
         self.recording = asyncio.Lock()
 
@@ -154,13 +154,13 @@ class HubServer:
 
     async def _offer(self, request: web.Request) -> web.Response:
         offer = Offer.model_validate_json(await request.read())
-        answer = await asyncio.to_thread(self._run(request).intake.consider, offer)
+        answer = await asyncio.to_thread(self._run(request).depot.consider, offer)
         return web.json_response(answer.model_dump())
 
     async def _chunk(self, request: web.Request) -> web.Response:
         sender, name = request.match_info["sender"], cast(FileName, request.match_info["file"])
         offset, chunk = int(request.query.get("offset", "")), await request.read()
-        taken = await asyncio.to_thread(self._run(request).intake.append, sender, name, offset, chunk)
+        taken = await asyncio.to_thread(self._run(request).depot.append, sender, name, offset, chunk)
         return web.Response(status=204 if taken else 409)
 
     async def _record(self, request: web.Request) -> web.Response:

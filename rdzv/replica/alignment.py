@@ -65,7 +65,7 @@ class Alignment:
             if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
                 break
             if found and group.rank == loader:
-                place = self._archive.place_of(found)
+                place = self._archive.place_of(found.on_hub)
                 say(f"Resuming from step {found.manifest.position.step}, with the checkpoint {place}.")
                 self.load_checkpoint()
         states = [(each["order"], each["bits"]) for each in everyone]

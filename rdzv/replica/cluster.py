@@ -15,7 +15,7 @@ from rdzv.replica.watchdog import Watchdog
 
 @dataclass(frozen=True)
 class Worker:
-    """What a cluster needs to know of its Replica."""
+    """What a cluster needs to know of its worker."""
 
     identity: Identity
     device: torch.device
@@ -43,6 +43,10 @@ class Cluster:
 
     def must_meet(self) -> bool:
         """Whether others are at work, so that this worker cannot judge from a checkpoint that the run is over."""
+        return False
+
+    def has_room(self, nodes: int) -> bool:
+        """Whether another node could join so many."""
         return False
 
     def tend_successor(self) -> bool:

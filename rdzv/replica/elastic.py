@@ -102,6 +102,9 @@ class ElasticCluster(Cluster):
                     say(f"Regrouping again: {error}.")
         return None
 
+    def has_room(self, nodes: int) -> bool:
+        return nodes < self._launch.max_nodes
+
     def tend_successor(self) -> bool:
         present, view = self._present, self._session.view
         assert present is not None

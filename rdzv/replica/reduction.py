@@ -29,6 +29,7 @@ class News(IntFlag):
     LEAVING = auto()
     AGAIN = auto()  # this worker's gradient is no good, but will be on another try
     DIVERGED = auto()
+    SENDING = auto()  # this worker's part of a checkpoint is still on its way
 
 
 class _Report(NamedTuple):
@@ -52,6 +53,10 @@ class Outcome:
 
     def everyone(self, news: News) -> bool:
         return all(news in each for each in self.news)
+
+    def is_left_behind(self, rank: int) -> bool:
+        """Whether this worker leaves, and some other does not."""
+        return News.LEAVING in self.news[rank] and not self.everyone(News.LEAVING)
 
 
 class Reduction:
@@ -123,7 +128,7 @@ class Reduction:
         reports = [_Report(*each) for each in self._group.gather(own)]
         weights = [each.weight for each in reports]
         self._buffers.settle([each.buffers for each in reports], weights)
-        metrics = _means([each.sums for each in reports])
+        metrics = means([each.sums for each in reports])
         outcome = Outcome(
             metrics, [News(each.news) for each in reports], [each.timing for each in reports], sum(weights)
         )
@@ -156,7 +161,7 @@ class Reduction:
         return GenerationBroken("a worker's loss overflowed in fp16")
 
 
-def _means(all_sums: Sequence[dict[str, tuple[float, float]]]) -> dict[str, float]:
+def means(all_sums: Sequence[dict[str, tuple[float, float]]]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     for sums in all_sums:

@@ -61,7 +61,8 @@ class Step:
         self.share = share
         self.metrics: dict[str, float] = {}
         """After a successful commit: the means over the whole batch, `loss` among them."""
-        self._loss_scale = loss_scale
+        self.loss_scale = loss_scale
+        """What `backward` multiplies a loss by, besides its weight."""
         self._on_progress = on_progress
         self._during_last_backward = during_last_backward
         self._had_last = False
@@ -82,7 +83,7 @@ class Step:
         self.measure({**(metrics or {}), "loss": loss}, weight)
         if weight:
             with self._during_last_backward() if last else nullcontext():
-                (loss * (weight * self._loss_scale)).backward()
+                (loss * (weight * self.loss_scale)).backward()
             self._on_progress()
 
     def measure(self, metrics: Metrics, weight: float = 1) -> None:

@@ -22,7 +22,9 @@ LEAVER_UPLOAD_SECONDS = 20  # torchrun kills a worker 30 s after a signal
 
 
 class Storage:
-    def __init__(self, folder: RunFolder, hub: Hub | None, identity: Identity, settings: Settings) -> None:
+    def __init__(
+        self, folder: RunFolder, hub: Hub | None, identity: Identity, settings: Settings, archive_type: type[Archive]
+    ) -> None:
         try:
             folder.path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -33,7 +35,7 @@ class Storage:
         self.journal = Journal(
             folder.outbox, deliver, worker_name(), digest(identity.adjustable), hub.clock if hub else local_clock
         )
-        self.archive = Archive(folder, hub, identity, settings.checkpoint_keep, self.journal.wait_until_delivered)
+        self.archive = archive_type(folder, hub, identity, settings.checkpoint_keep, self.journal.wait_until_delivered)
         self.saved = Position().order
         self._every_seconds = settings.checkpoint_every_seconds
         self._saved_at = time.monotonic()

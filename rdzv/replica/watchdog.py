@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Literal, NamedTuple
 
@@ -58,6 +59,17 @@ class Watchdog:
             if work in self._first:
                 self._longest[work] = max(self._longest.get(work, 0), self._seconds)
             self._first.setdefault(work, self._seconds)
+            self.begin(work)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """While the user's code waits for other workers."""
+        if work := self._work:
+            self._longest[work] = max(self._longest.get(work, 0), self._seconds)
+        self.begin(None)
+        try:
+            yield
+        finally:
             self.begin(work)
 
     @property

@@ -27,6 +27,18 @@ class Block(nn.Module):
         return torch.add(x, self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))))
 
 
+class Entrance(nn.Module):
+    """A GPT's two embeddings as one layer."""
+
+    def __init__(self, embedding: nn.Embedding, positions: nn.Embedding) -> None:
+        super().__init__()
+        self.embedding = embedding
+        self.positions = positions
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.add(self.embedding(tokens), self.positions.weight[: tokens.shape[1]])
+
+
 class GPT(nn.Module):
     def __init__(self, layers: int, width: int, heads: int, context: int, dropout: float) -> None:
         super().__init__()
@@ -45,6 +57,10 @@ class GPT(nn.Module):
         x = self.embedding(tokens) + self.positions.weight[: tokens.shape[1]]
         logits: Tensor = self.head(self.norm(self.blocks(x)))
         return logits
+
+    def layers(self) -> list[nn.Module]:
+        """`forward` as a chain."""
+        return [Entrance(self.embedding, self.positions), *self.blocks, nn.Sequential(self.norm, self.head)]
 
     @torch.no_grad()
     def generate(self, prompt: bytes, length: int, temperature: float = 0.8) -> bytes:

@@ -62,6 +62,21 @@ class Text:
         gains_and_biases = [each for each in model.parameters() if each.dim() < 2]
         return [{"params": matrices}, {"params": gains_and_biases, "weight_decay": 0.0}]
 
+    def pipeline_layers(self, model: GPT) -> list[nn.Module]:
+        return model.layers()
+
+    def tensor_plan(self, model: GPT) -> dict[str, Any]:
+        """Attention itself is left whole, so the number of workers need not divide that of the heads."""
+        from torch.distributed.tensor import Replicate  # slow to import
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+        return {
+            "blocks.*.query_key_value": ColwiseParallel(output_layouts=Replicate()),
+            "blocks.*.attention_out": RowwiseParallel(input_layouts=Replicate()),
+            "blocks.*.mlp_in": ColwiseParallel(use_local_output=False),
+            "blocks.*.mlp_out": RowwiseParallel(),
+        }
+
     def data_fingerprint(self) -> str:
         return f"{len(self.text)} bytes ({hashlib.sha256(self.text).hexdigest()[:12]})"
 

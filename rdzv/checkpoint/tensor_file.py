@@ -1,0 +1,39 @@
+"""The layout of a safetensors file, for reading and writing it a piece at a time, and without torch."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+_LENGTH_BYTES = 8
+
+Read = Callable[[int, int], bytes]
+"""So many bytes of a file, given after the offset of the first."""
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: list[int]
+    offset: int  # in the file
+    size: int  # in bytes
+
+
+def read_header(read: Read) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The tensors, and the metadata."""
+    length = int.from_bytes(read(0, _LENGTH_BYTES), "little")
+    header = json.loads(read(_LENGTH_BYTES, length))
+    metadata, entries = header.pop("__metadata__", {}), {}
+    for name, fields in header.items():
+        first, end = fields["data_offsets"]
+        entries[name] = Entry(fields["dtype"], fields["shape"], _LENGTH_BYTES + length + first, end - first)
+    return entries, metadata
+
+
+def header_for(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    """For tensors that follow it back to back, in this order."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, entry in entries.items():
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + entry.size]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text

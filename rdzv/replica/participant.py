@@ -1,0 +1,195 @@
+"""What a worker does in any run: enter it, record its steps, hear the news, and leave."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+import torch
+from torch import nn
+
+from rdzv import console
+from rdzv.checkpoint.archive import Archive
+from rdzv.checkpoint.manifest import Position
+from rdzv.console import say
+from rdzv.curves.records import HPARAMS
+from rdzv.errors import GenerationBroken
+from rdzv.failures import explain_errors
+from rdzv.group.base import Group
+from rdzv.identity import digest
+from rdzv.launch import Launch
+from rdzv.layout import RunFolder
+from rdzv.replica.cluster import Cluster, Worker
+from rdzv.replica.elastic import ElasticCluster
+from rdzv.replica.fingerprints import hyperparameters, identify, name_of_run
+from rdzv.replica.fixed import FixedCluster
+from rdzv.replica.reduction import News
+from rdzv.replica.settings import Settings
+from rdzv.replica.signals import LeaveRequest
+from rdzv.replica.step import Step
+from rdzv.replica.storage import Storage
+from rdzv.replica.vitals import Vitals
+from rdzv.replica.watchdog import Watchdog
+
+
+class Participant(ABC):
+    """The common part of `Replica` and `Team`."""
+
+    _archive_type = Archive
+
+    def __init__(self, settings: Settings, model: nn.Module, device: torch.device) -> None:
+        explain_errors()
+        self._settings = settings
+        self._model = model
+        self._device = device
+        self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
+        self._group: Group | None = None
+        self._others_go_on = False
+        self._finished = False
+
+    @property
+    def run(self) -> str:
+        """The run's name."""
+        return self._storage.folder.name
+
+    @property
+    def steps_done(self) -> int:
+        return self._position.step
+
+    @property
+    def validation(self) -> dict[str, float]:
+        """The metrics of the evaluation after the latest step, if there was one."""
+        return dict(self._position.validation or {})
+
+    @property
+    def nodes(self) -> int:
+        return self._group.node_count if self._group else 0
+
+    def log(self, tag: str, value: float | str) -> None:
+        """Add a number or a text to the run's TensorBoard, at the latest committed step."""
+        self._storage.journal.add(tag, self._position.step, value if isinstance(value, str) else float(value))
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opened:
+            console.muted = os.environ.get("LOCAL_RANK", "0") != "0"
+            opened.callback(setattr, console, "muted", False)
+            self._open(opened)
+            self._opened = opened.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with self._opened:
+            self._watchdog.begin(None)
+            if self._finished:
+                return
+            self._cluster.close()  # first, so that the others need not wait while we save
+            saved = self._store_before_leaving(error)
+            if self._others_go_on:
+                say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
+            elif saved and not self._storage.archive.write_error:
+                say(f"Run {self.run} is saved at step {saved}. The same command resumes it.")
+
+    @property
+    @abstractmethod
+    def _position(self) -> Position: ...
+
+    @abstractmethod
+    def _look_for_checkpoint(self) -> None:
+        """Before joining, so that other settings than the run's are refused at once."""
+
+    @abstractmethod
+    def _store_before_leaving(self, error: BaseException | None) -> int:
+        """Gives the step from which the run would resume."""
+
+    @abstractmethod
+    def _on_long_wait(self) -> None: ...
+
+    def _open(self, opened: ExitStack) -> None:
+        settings = self._settings
+        cluster = self._cluster = _find_cluster()
+        folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
+        identity = identify(settings, folder.name, self._model)
+        self._storage = Storage(folder, cluster.hub, identity, settings, self._archive_type)
+        opened.callback(self._storage.close)
+        self._look_for_checkpoint()
+
+        self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
+        opened.callback(self._watchdog.close)
+        outcome = digest([folder.name, identity.fixed, settings.steps])
+        self._vitals = Vitals(folder.name, settings.steps)
+        parts = self._watchdog, self._vitals, self._leave.__bool__, self._on_long_wait
+        cluster.enter(Worker(identity, self._device, outcome, settings.sweep, *parts))
+        opened.callback(cluster.close)
+        self._leave.listen()
+        opened.callback(self._leave.close)
+
+    def _is_final(self, position: Position) -> bool:
+        return position.step >= self._settings.steps and not self._evaluation_is_due(position)
+
+    def _evaluation_is_due(self, position: Position) -> bool:
+        every, step = self._settings.evaluate_every, position.step
+        if every is None or step == 0 or position.validation is not None:
+            return False
+        return step % every == 0 or step >= self._settings.steps
+
+    @contextmanager
+    def _regrouping_on_a_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except GenerationBroken as error:
+            self._abandon(error)
+
+    def _abandon(self, error: GenerationBroken) -> None:
+        say(f"Regrouping after step {self.steps_done}: {error}.")
+        self._cluster.abandon()
+        self._leave_group()
+
+    def _leave_group(self) -> None:
+        if self._group:
+            self._group.close()
+            self._vitals.left()
+            self._group = None
+
+    def _news(self) -> News:
+        news = News.LEAVING if self._leave else News.NONE
+        if self._cluster.was_dropped() or self._cluster.could_do_better():
+            news |= News.REGROUP
+        elif self._cluster.tend_successor():
+            news |= News.HAS_SUCCESSOR
+        if self._storage.save_is_due and self._group and self._group.rank == 0:
+            news |= News.SAVE
+        return news
+
+    def _record(self, step: Step, metrics: dict[str, float], own_weight: float, weight: float) -> None:
+        """Once the position has moved past the step."""
+        for name, value in metrics.items():
+            self.log(f"{'val' if step.is_evaluation else 'train'}/{name}", value)
+        if not step.is_evaluation:
+            self.log("cluster/nodes", self.nodes)
+            self._vitals.committed(step.number, metrics.get("loss"), own_weight, weight)
+            if step.number == 1:
+                self.log(HPARAMS, json.dumps(hyperparameters(self._settings)))
+        self._watchdog.begin("reporting" if step.is_evaluation else "updating")
+
+    def _conclude(self, was_complete: bool) -> None:
+        self._cluster.finish()
+        self._finished = True
+        if was_complete:
+            say(f"Run {self.run} has already finished, at step {self.steps_done}. More steps would extend it.")
+        elif self._is_final(self._position):
+            say(f"Run {self.run} has finished, at step {self.steps_done}.")
+        else:
+            say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
+            say("This etcd remembers that, so to start over, give the run another name.")
+
+
+def _find_cluster() -> Cluster:
+    if launch := Launch.inherited():
+        return ElasticCluster(launch)
+    return FixedCluster() if "WORLD_SIZE" in os.environ else Cluster()

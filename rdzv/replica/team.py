@@ -1,0 +1,266 @@
+"""Workers that each do a part of one job, so that none can stand in for another. See docs/own-loop.md."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from rdzv.checkpoint.manifest import Damaged, Manifest, Part, Position
+from rdzv.checkpoint.part_archive import PartArchive
+from rdzv.checkpoint.shards import Shards
+from rdzv.checkpoint.snapshot import Stateful
+from rdzv.console import Waiting, say
+from rdzv.errors import GenerationBroken, RdzvError
+from rdzv.group.base import Group
+from rdzv.group.bridge import lent_to_torch
+from rdzv.group.waiting import interruptibly
+from rdzv.membership.session import new_id
+from rdzv.replica.participant import Participant
+from rdzv.replica.reduction import News, Outcome
+from rdzv.replica.settings import Settings
+from rdzv.replica.sharded_step import ShardedSteps
+from rdzv.replica.step import Step, Tally
+from rdzv.speed.balance import Pace, Share
+
+LOOK_FOR_NEWCOMERS_SECONDS = 0.25
+
+Result = TypeVar("Result")
+
+
+class Team(Participant):
+    """When a worker comes or goes, the job is divided anew, and goes on from the last checkpoint.
+
+    def work(team):                                      # once for each generation
+        model, optimizer = shard_among(team.size)        # torch's default process group is the team
+        for step in team.steps({"model": model, "optimizer": optimizer}):
+            step.backward(loss_of(model, step.number))
+            if step.commit():
+                optimizer.step()
+
+    with Team(whole_model, Settings(steps=1000), device) as team:
+        team.work(work)
+    """
+
+    _archive_type = PartArchive
+
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device, *, keeps_best: bool = True) -> None:
+        """Of `model`, only the names, shapes and types of the parameters are read."""
+        super().__init__(settings, model, device)
+        self._keeps_best = keeps_best
+        self._checkpoint: Manifest | None = None
+        self._reached = Position()
+        self._resumes_from = 0
+        self._has_worked = False
+        self._steps: ShardedSteps | None = None
+        self._next_group: Callable[[], Group | None] | None = None  # None: the job has ended the loop itself
+
+    @property
+    def rank(self) -> int:
+        return self._present.rank
+
+    @property
+    def size(self) -> int:
+        return self._present.size
+
+    @property
+    def address(self) -> str | None:
+        """At which the other workers can connect to this one. None if they meet only through the relay."""
+        return self._present.address
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's JSON value, by rank."""
+        with self._watchdog.paused():
+            return self._present.gather(value)
+
+    def wait_for(self, call: Callable[[], Result]) -> Result:
+        """For a call that waits for other workers by means of its own. If one is lost, it is left to itself."""
+        with self._watchdog.paused():
+            return interruptibly(call, self._present.check)
+
+    def work(self, job: Callable[["Team"], None]) -> None:
+        """Call `job` for each generation, until the run is complete. A lost worker ends the call with an exception."""
+        self._next_group = None if self._is_stored and not self._cluster.must_meet() else self._cluster.next_group
+        while next_group := self._next_group:
+            if self._leave:
+                raise self._leave.exit()
+            self._next_group = self._cluster.next_group
+            if self._cluster.has_ended():
+                self._go_to(self._archive.newest_whole())
+                break
+            with self._regrouping_on_a_fault():
+                self._group = next_group()
+                if self._group:
+                    self._work_in(self._group, job)
+            self._leave_group()
+            self._steps = None
+            gc.collect()  # the old shards lie in reference cycles, and the new ones need their room
+        if self._is_stored or self._cluster.has_ended():
+            if not self._storage.deliver(give_up=self._leave.is_urgent):
+                raise self._leave.exit()
+            self._conclude(was_complete=self._is_stored and not self._has_worked)
+
+    def steps(self, state: Mapping[str, Stateful]) -> Iterator[Step]:
+        """Load this worker's part of the last checkpoint into `state`, and give this generation's steps."""
+        shards = Shards(state)
+        shards.capture()  # what cannot be saved is better found now than after an hour
+        self._load(shards)
+        self._steps = ShardedSteps(shards, self._present, self._settings.loss_scaling)
+        return self._each_step(shards, self._steps)
+
+    def clip_gradients(self, most_norm: float) -> None:
+        """After a commit: bring the norm of all workers' gradients together down to this."""
+        assert self._steps
+        self._steps.clip(most_norm)
+
+    def wait_for_more(self, reason: str) -> None:
+        """In place of `steps`, on every worker, when these are too few for the job."""
+        if not self._cluster.has_room(self.nodes):
+            raise RdzvError(reason)
+        waiting = Waiting(quiet_seconds=0)
+        while not self._moves_on(Outcome(None, list(map(News, self.gather(self._news()))), []), save=lambda: None):
+            waiting.because(f"{reason}\nWaiting for more nodes.")
+            time.sleep(LOOK_FOR_NEWCOMERS_SECONDS)
+
+    @property
+    def _position(self) -> Position:
+        return self._reached
+
+    @property
+    def _present(self) -> Group:
+        if not self._group:
+            raise RdzvError("A Team has workers only within the job that `work` calls.")
+        return self._group
+
+    @property
+    def _archive(self) -> PartArchive:
+        return cast(PartArchive, self._storage.archive)
+
+    @property
+    def _is_stored(self) -> bool:
+        return self._checkpoint is not None and self._is_final(self._checkpoint.position)
+
+    def _look_for_checkpoint(self) -> None:
+        found = self._archive.find()
+        self._go_to(found.manifest if found else None)
+
+    def _store_before_leaving(self, error: BaseException | None) -> int:
+        if not self._leave:  # else that was done with the others
+            self._storage.deliver_before_leaving(self._leave.is_urgent)
+        return self._resumes_from
+
+    def _on_long_wait(self) -> None:
+        """A part alone is not worth saving."""
+
+    def _go_to(self, checkpoint: Manifest | None) -> None:
+        self._checkpoint, self._reached = checkpoint, checkpoint.position if checkpoint else Position()
+        self._storage.saved, self._resumes_from = self._reached.order, self._reached.step
+
+    def _work_in(self, group: Group, job: Callable[["Team"], None]) -> None:
+        if group.node_count > 1 and not self._cluster.hub:
+            raise RdzvError(
+                "On several nodes, this job needs the hub of `make etcd`, which joins the parts of its checkpoints. "
+                "Start that, and give its address to --rdzv_backend=etcd."
+            )
+        self._meet(group)
+        if not self._is_stored:
+            self._next_group, self._has_worked = None, True
+            try:
+                with lent_to_torch(group, self._watchdog.paused):
+                    job(self)
+            except GenerationBroken:
+                self._next_group = self._cluster.next_group
+                raise
+            finally:
+                self._watchdog.begin(None)
+        if self._is_stored:
+            self._next_group = None
+
+    def _meet(self, group: Group) -> None:
+        """Agree on the newest whole checkpoint, once everyone's parts have arrived."""
+        if not self._storage.deliver(give_up=self._leave.is_urgent):
+            raise self._leave.exit()
+        team = group.gather(new_id())[0]
+        newest = self._archive.newest_whole() if group.rank == 0 else None
+        text = group.broadcast_value(newest and newest.to_text(), source=0)
+        self._go_to(Manifest.from_text(text) if text else None)
+        if self._checkpoint and group.is_first_on_node:
+            self._archive.discard_parts_up_to(self._checkpoint)
+        self._archive.become(Part(team=team, rank=group.rank, size=group.size))
+        self._archive.hurry = False
+        self._vitals.joined(self.steps_done)
+
+    def _load(self, shards: Shards) -> None:
+        if checkpoint := self._checkpoint:
+            place = self._archive.place_of(on_hub=self._cluster.hub is not None)
+            say(f"Resuming from step {self.steps_done}, with the checkpoint {place}.")
+            try:
+                shards.read_from(partial(self._archive.read, checkpoint))
+            except Damaged as damage:
+                raise GenerationBroken(str(damage)) from damage
+            self._archive.warn_of_changed_code(checkpoint)
+
+    def _each_step(self, shards: Shards, steps: ShardedSteps) -> Iterator[Step]:
+        def save() -> None:
+            self._storage.save(shards, self._reached)
+
+        while not self._is_final(self._reached):
+            yield self._begin_step(steps)
+            self._watchdog.made_progress()
+            self._watchdog.begin(None)
+            if (outcome := self._outcome) is None:
+                raise RdzvError("The loop must call step.commit() for each step.")
+            if self._is_final(self._reached):
+                break
+            if self._moves_on(outcome, save):
+                return
+            is_wanted = outcome.anyone(News.SAVE) or (self._keeps_best and self._reached.is_best)
+            # Were one worker to fall a checkpoint behind the others, no set of parts might ever be complete.
+            if is_wanted and not outcome.anyone(News.SENDING) and not self._evaluation_is_due(self._reached):
+                save()
+        save()
+        self._meet(self._present)
+        if not self._is_stored:
+            problem = self._archive.write_error or "A part of the last checkpoint could not be stored"
+            raise RdzvError(f"{problem}. Make room on each machine; the same command then resumes the run.")
+
+    def _begin_step(self, steps: ShardedSteps) -> Step:
+        is_evaluation = self._evaluation_is_due(self._reached)
+        self._outcome: Outcome | None = None
+
+        def commit(tally: Tally) -> dict[str, float] | None:
+            if self._outcome:
+                raise RdzvError("Call step.commit() once for each step.")
+            news = self._news() | (News.SENDING if self._archive.is_sending else News.NONE)
+            with self._watchdog.paused():
+                self._outcome = steps.end(step.number, is_evaluation, tally, news)
+            if (metrics := self._outcome.metrics) is not None:
+                self._reached = self._reached.after(metrics if is_evaluation else None)
+                self._record(step, metrics, tally.weight, self._outcome.weight)
+            return metrics
+
+        number, share = self.steps_done + (0 if is_evaluation else 1), Share(self.rank, (Pace(1),) * self.size)
+        step = Step(number, is_evaluation, share, steps.scale.value, self._watchdog.made_progress, nullcontext, commit)
+        steps.begin()
+        self._watchdog.begin("evaluating" if is_evaluation else "training")
+        return step
+
+    def _moves_on(self, outcome: Outcome, save: Callable[[], None]) -> bool:
+        """Whether the news ends this generation. If so, the next one loses no step."""
+        disbands = outcome.anyone(News.REGROUP | News.LEAVING)
+        if not (disbands or outcome.everyone(News.HAS_SUCCESSOR)):
+            return False
+        save()
+        self._archive.hurry = True
+        if News.LEAVING in outcome.news[self.rank]:
+            self._storage.deliver_before_leaving(self._leave.is_urgent)
+        if disbands:
+            with suppress(GenerationBroken):
+                self._present.gather(None)
+                self._resumes_from, self._others_go_on = self.steps_done, outcome.is_left_behind(self.rank)
+        self._next_group = self._cluster.next_group if disbands else self._cluster.take_successor
+        return True

@@ -1,0 +1,47 @@
+"""How much a worker can hold, and how fast it computes."""
+
+import math
+import os
+import socket
+import time
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from train.devices import Hardware
+
+TIMING_SECONDS = 0.2
+
+
+class Capacity(NamedTuple):
+    name: str
+    memory: float  # in bytes
+    speed: float  # in operations a second
+
+
+def measure_capacity(hardware: Hardware, memory_gb: float | None) -> Capacity:
+    workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    name = socket.gethostname() + (f"/{os.environ['LOCAL_RANK']}" if workers > 1 else "")
+    if hardware.device.type == "cuda":
+        free = torch.cuda.mem_get_info(hardware.device)[0] / math.ceil(workers / torch.cuda.device_count())
+    else:
+        free = psutil.virtual_memory().available / workers
+    return Capacity(name, memory_gb * 1e9 if memory_gb else free, _speed(hardware))
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.3g} GB"
+
+
+def _speed(hardware: Hardware) -> float:
+    """Of the fastest of some matrix products, which whatever else starts on the machine disturbs the least."""
+    width = 256 if hardware.device.type == "cpu" else 2048
+    matrix = hardware.move(torch.ones(width, width))
+    times: list[float] = []
+    while len(times) < 3 or sum(times[1:]) < TIMING_SECONDS:
+        started = time.perf_counter()
+        with hardware.autocast():
+            (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * width**3 / min(times)

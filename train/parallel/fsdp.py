@@ -1,0 +1,65 @@
+"""`parallel=fsdp`: each worker keeps a slice of every parameter, and the layers are made whole one at a time."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+import rdzv
+from train.loader import Loader
+from train.parallel.blueprint import Blueprint
+from train.parallel.engine import Compute, CuttingEngine
+from train.preparation import Preparation
+
+
+class Fsdp(CuttingEngine):
+    def __init__(self, prepared: Preparation, blueprint: Blueprint) -> None:
+        super().__init__(prepared, blueprint)
+        for name, parameter in blueprint.model.named_parameters():
+            if not parameter.dim():
+                raise self.refusal(f"the parameter {name} has no dimension to cut along. Give it the shape (1,).")
+
+    def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
+        mesh = self.mesh(team)
+        model = self.blueprint.copy(lambda each: each if isinstance(each, nn.Parameter) else each.clone())
+        uses = _uses(model)
+        with self.blueprint.on_disk:
+            # A parameter that is tied to one outside its layer is left to the model as a whole.
+            for unit in [each for each in _layers(model) if _uses(each).items() <= uses.items()] + [model]:
+                _sum_gradients(fully_shard(unit, mesh=mesh, reshard_after_forward=True))
+        return model, partial(self._compute, model, team.size)
+
+    def _compute(self, model: nn.Module, workers: int, step: rdzv.Step, loader: Loader) -> None:
+        if step.is_evaluation:
+            for buffer in model.buffers():  # as in a checkpoint, the first worker's count
+                dist.broadcast(buffer, 0)
+        # Every pass takes all workers, so one that has run out of micro-batches goes through the motions.
+        batches = ((batch, weight) for batch, weight, _ in loader.micro_batches(step) if weight)
+        for _ in range(-(-loader.pieces_in(step) // workers)):
+            self.backward(step, model, *(next(batches, None) or (loader.any_batch(), 0)))
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of its outermost lists of modules."""
+    for child in module.children():
+        is_listed = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        if is_listed and not isinstance(child, nn.ModuleList | nn.ModuleDict):  # those are never called
+            yield from [child] if _uses(child) else []
+        else:
+            yield from _layers(child)
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _sum_gradients(unit: FSDPModule | Any) -> None:
+    """They are weighted by their samples already, where FSDP would take a mean over the workers."""
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # else all workers must use the same parameters in a pass
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
