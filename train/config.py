@@ -1,10 +1,10 @@
 """The settings as types, checked once. conf/config.yaml says what each one means."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 import rdzv
@@ -57,12 +57,35 @@ class ParallelConfig(Section):
     memory_gb: Positive | None = None
 
 
-class Config(Section):
+class RunConfig(Section):
+    """What every entry point has."""
+
     model_config = ConfigDict(extra="allow")  # users add keys of their own, to refer to from a task
 
     seed: int
     run: Name | None
     output_dir: Name
+
+    @classmethod
+    def check(cls, composed: DictConfig) -> Self:
+        try:
+            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            for key in values.keys() - cls.model_fields.keys():
+                if f"${{{key}" not in OmegaConf.to_yaml(composed):
+                    raise rdzv.RdzvError(f"{key} has no effect, as no setting refers to it. --help lists the settings.")
+            chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
+            named = {"task_name": str(chosen or "task").rpartition("/")[2]} if "task" in values else {}
+            return cls.model_validate(_with_local_copies(values) | named)
+        except MissingMandatoryValue as error:
+            raise rdzv.RdzvError(f"{error.full_key} must be given: add {error.full_key}=... to the command.") from error
+        except OmegaConfBaseException as error:
+            raise rdzv.RdzvError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
+            raise rdzv.RdzvError("\n".join(problems)) from error
+
+
+class Config(RunConfig):
     task_name: str
     task: Target
     optimizer: Target
@@ -71,23 +94,6 @@ class Config(Section):
     parallel: ParallelConfig
     trainer: TrainerConfig
     checkpoint: CheckpointConfig
-
-    @staticmethod
-    def check(composed: DictConfig) -> "Config":
-        try:
-            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-            for key in values.keys() - Config.model_fields.keys():
-                if f"${{{key}" not in OmegaConf.to_yaml(composed):
-                    raise rdzv.RdzvError(f"{key} has no effect, as no setting refers to it. --help lists the settings.")
-            chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
-            return Config.model_validate(
-                {**_with_local_copies(values), "task_name": str(chosen or "task").rpartition("/")[2]}
-            )
-        except OmegaConfBaseException as error:
-            raise rdzv.RdzvError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-        except ValidationError as error:
-            problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
-            raise rdzv.RdzvError("\n".join(problems)) from error
 
 
 def _with_local_copies(value: Any) -> Any:

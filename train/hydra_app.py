@@ -27,7 +27,7 @@ _HERE = Path(__file__).resolve().parent
 CONF = _HERE / "conf" if (_HERE / "conf").is_dir() else _HERE.parent / "conf"
 
 
-def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
+def run_with_hydra(main: Callable[[DictConfig], None], config_name: str = "config") -> None:
     sys.path.insert(0, str(Path.cwd()))  # a user's task may lie in the working folder
     os.environ["HYDRA_FULL_ERROR"] = "1"  # else Hydra prints errors itself, and torchrun never hears of them
     # Python 3.14 checks that each help text is a string, and one of Hydra's is not.
@@ -47,9 +47,9 @@ def run_with_hydra(main: Callable[[DictConfig], None]) -> None:
                 rdzv.say(f"The sweep's run with {job.label} has failed: {error}")
 
     try:
-        hydra.main(str(CONF), "config", version_base="1.3")(start)()
+        hydra.main(str(CONF), config_name, version_base="1.3")(start)()
     except (HydraException, yaml.YAMLError, OSError, ValueError) as error:
-        raise rdzv.RdzvError(_explain(error)) from error
+        raise rdzv.RdzvError(_explain(error, config_name)) from error
     if failures:
         raise failures[-1]
 
@@ -76,14 +76,14 @@ def _quoted_if_needed(argument: str) -> str:
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, config_name: str) -> str:
     message = str(error).partition("Config search path:")[0].strip()
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"There is no {group} called {name!r}. Choose from: {', '.join(error.options)}."
     if mistyped := re.match(r"Could not override '([^']+)'\.\nTo append", message):
         key = mistyped[1]
-        known = sorted(_known_keys() - {key})
+        known = sorted(_known_keys(config_name) - {key})
         same_ending = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
         close = same_ending or difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}?" if close else "--help lists the settings."
@@ -91,12 +91,17 @@ def _explain(error: Exception) -> str:
     return message.partition("\nSee https://")[0] + "\nSettings are written key=value; --help lists them."
 
 
-def _known_keys() -> set[str]:
-    keys = set()
-    for path in CONF.rglob("*.yaml"):
-        prefix = "" if path.parent.name in (CONF.name, "experiment") else f"{path.parent.name}."
-        keys |= {prefix + key for key, _ in flatten(OmegaConf.to_container(OmegaConf.create(rdzv.read_text(path))))}
-    return keys | {path.name for path in CONF.iterdir() if path.is_dir()}
+def _known_keys(config_name: str) -> set[str]:
+    def read(path: Path) -> Any:
+        return OmegaConf.to_container(OmegaConf.create(rdzv.read_text(path)))
+
+    root = read(CONF / f"{config_name}.yaml")
+    groups = [group for each in root.pop("defaults") if isinstance(each, dict) for group in each if " " not in group]
+    keys = {*groups, *(key for key, _ in flatten(root))}
+    for group in groups:
+        for path in (CONF / group).glob("*.yaml"):
+            keys |= {key for key, _ in flatten(read(path), "" if group == "experiment" else f"{group}.")}
+    return keys
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,9 @@ from hydra.types import RunMode
 
 import rdzv
 
-_SHAPES_THE_RESULT = re.compile(r"\W*(task=|experiment=|seed=|optimizer\b|schedule\b|sync\b)")  # on every machine alike
+_SHAPES_THE_RESULT = re.compile(
+    r"\W*(task=|trees=|experiment=|seed=|optimizer\b|schedule\b|sync\b)"
+)  # on every machine alike
 
 
 def present_job() -> rdzv.SweepJob | None:

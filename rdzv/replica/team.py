@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import nn
@@ -81,6 +81,10 @@ class Team(Participant):
         """For a call that waits for other workers by means of its own. If one is lost, it is left to itself."""
         with self._watchdog.paused():
             return interruptibly(call, self._present.check)
+
+    def regroup(self, reason: str) -> NoReturn:
+        """End this generation for all workers, as the loss of one does."""
+        raise GenerationBroken(reason)
 
     def work(self, job: Callable[["Team"], None]) -> None:
         """Call `job` for each generation, until the run is complete. A lost worker ends the call with an exception."""

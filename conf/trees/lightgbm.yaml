@@ -1,0 +1,4 @@
+library: lightgbm
+# The rest goes to LightGBM as it is. Add any of its parameters, as in +trees.max_bin=63.
+learning_rate: 0.1
+num_leaves: 31

@@ -1,0 +1,240 @@
+"""parallel=fsdp, pipeline and tensor, judged against parallel=data in one process."""
+
+import re
+import shlex
+import sys
+from itertools import pairwise, product
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import rdzv
+from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.harness.processes import until
+from tests.workload.checker import check, curves, newest
+from tests.workload.job import Job, arm, commits, trains
+from tests.workload.run import saved_step
+from train.parallel.capacity import Capacity
+from train.parallel.stages import Cost, cut
+
+TEAMWORK = WORKLOAD / "teamwork.py"
+# An epoch has three steps. The last is short, and so is the last micro-batch of each.
+PROSE = [
+    *("task=text", "task._target_=tests.workload.teamwork.Prose", "task.context=8", "task.sample_bytes=0"),
+    *("trainer.precision=fp64", "trainer.global_batch=18", "trainer.micro_batch=5", "trainer.clip_norm=0.5"),
+    *("trainer.eval_every=4", "schedule=constant", "run=it"),
+]
+ENDLESS = "trainer.steps=100000"
+
+
+@pytest.fixture
+def prose(tmp_path):
+    (path := tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(20)))
+    return [*PROSE, f"task.path={path}"]
+
+
+def start(machine, *overrides, pace=0.3, **options):
+    (machine.folder / "pace").write_text(str(pace))
+    return machine.torchrun(TEAMWORK, MAIN, *overrides, env={"PYTHONPATH": ":".join(sys.path)}, **options)
+
+
+def check_against_data_parallel(run, train_here, prose, first_step=1):
+    manifest, weights = newest(run)
+    train_here(*prose, f"trainer.steps={manifest.position.step}", "output_dir=plain")
+    plain = Path("plain/runs/it")
+    torch.testing.assert_close(weights, newest(plain)[1], rtol=0, atol=1e-9)
+    assert manifest.position.validation == pytest.approx(newest(plain)[0].position.validation, abs=1e-9)
+    for tag in ("train/loss", "val/loss"):
+        expected = {step: value for step, value in curves(plain)[tag] if step >= first_step}
+        assert [step for step, _ in curves(run)[tag]] == list(expected)
+        assert dict(curves(run)[tag]) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "then"), [("fsdp", "pipeline"), ("pipeline", "tensor"), ("tensor", "data")])
+def test_a_run_grows_from_two_workers_to_three_loses_one_and_changes_its_mode(lan, train_here, prose, mode, then):
+    lan.serve()
+    a, b, c = map(lan.machine, "abc")
+    train_here(*prose, "trainer.steps=4", f"output_dir={b.folder / 'outputs'}")  # which only b has
+    settings = [*prose, ENDLESS, f"parallel={mode}", "checkpoint.every_seconds=1"]
+    first, second = (start(pc, *settings, nnodes="2:8") for pc in (a, b))
+    trains(a, workers=2)
+    first.expect("Resuming from step 4,")
+    third = start(c, *settings, nnodes="2:8")
+    joined = trains(a, workers=3)
+    assert [each.step for each in commits(a)] == list(range(5, 5 + len(commits(a)))), "a join lost a step"
+
+    until(lambda: saved_step(lan.mac) > joined.step, "a checkpoint of three parts")
+    saved = saved_step(lan.mac)
+    b.port.pull_cable() if mode == "pipeline" else second.kill()  # a message to a silent peer never ends
+    trains(c, workers=2)
+    assert int(re.findall(r"Resuming from step (\d+)", third.output)[-1]) >= saved
+    second.kill()
+    assert not list(c.run_folder().glob("checkpoints/*")), "a node was sent the whole"
+
+    lan.mac.rdzv("stop", "it").wait()
+    for node in (first, third):
+        assert "Traceback" not in node.wait()
+    assert saved_step(lan.mac) == commits(a)[-1].step
+    assert len({each.pid for each in commits(a)}) == 1
+
+    steps = saved_step(lan.mac) + 2
+    output = train_here(*prose, f"parallel={then}", f"trainer.steps={steps}", f"output_dir={lan.mac.folder}/outputs")
+    assert f"Resuming from step {steps - 2}," in output
+    check_against_data_parallel(lan.mac.run_folder(), train_here, prose, first_step=5)
+
+
+@pytest.mark.slow
+def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_death_in_a_save(lan, train_here, prose):
+    """With dropout, which must not depend on where the layers are cut."""
+    lan.serve()
+    a, b = map(lan.machine, "ab")
+    b.port.drop_inbound("reject with tcp reset")
+    settings = [*prose, "task.dropout=0.2", "parallel=pipeline", "trainer.steps=10"]
+    small = "parallel.memory_gb=0.00022"  # the whole takes 0.00029
+    first = start(a, *settings, small, pace=0)
+    first.expect("(?s)The model does not fit: its 5 layers need 0.00029. GB.*Waiting for more nodes")
+    arm(b, "save")
+    second = start(b, *settings, small, pace=0, flags=["--max-restarts=1"])
+    assert "TRAP save" in second.wait()
+    assert "Using the relay" in first.wait()
+    assert [each.step for each in commits(a)].count(1) == 2
+    check_against_data_parallel(lan.mac.run_folder(), train_here, settings[:-1])
+    assert not list(lan.mac.run_folder().glob("parts/*/*")) + list(a.run_folder().glob("parts/*/*"))
+
+    lan.mac.start(lan.mac.launcher.with_stem("rdzv"), "export", "it", "it.safetensors").wait()
+    output = train_here(
+        *prose, f"trainer.init_from={lan.mac.folder}/it.safetensors", "parallel=fsdp", "trainer.steps=1"
+    )
+    assert "has finished" in output
+    assert curves(Path("outputs/runs/it"))["train/loss"][0][1] < curves(lan.mac.run_folder())["train/loss"][0][1] - 0.01
+
+
+@pytest.mark.slow
+def test_fsdp_takes_tied_frozen_and_rare_parameters_on_one_machine_without_a_coordinator(lab, train_here):
+    pc, job = lab.machine("pc"), Job(steps=12, eval_every=6)
+    settings = [*job.overrides(), "optimizer=sgd", "optimizer.weight_decay=0", "optimizer.momentum=0", "run=it"]
+    command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", MAIN
+    pc.start(*command, *settings, "parallel=fsdp").wait()
+    train_here(*settings)
+    torch.testing.assert_close(newest(pc.run_folder())[1], newest(Path("outputs/runs/it"))[1], rtol=0, atol=1e-9)
+
+
+def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):
+    job = Job(steps=6, eval_every=3)
+    train_here(*job.overrides(), "run=it")
+    assert "has already finished" in train_here(*job.overrides(), "run=it", "parallel=fsdp")
+    with pytest.raises(rdzv.RdzvError, match="other settings"):
+        train_here(*job.overrides(), "run=it", "parallel=fsdp", "seed=1")
+    check(Path("outputs/runs/it"), job)
+
+
+def test_a_step_that_overflows_in_fp16_is_run_again_and_a_nan_stops_the_run(train_here, prose, monkeypatch):
+    settings = [*prose, "parallel=pipeline", "trainer.steps=3"]
+    monkeypatch.setattr("rdzv.sync.scaling.FIRST_SCALE", 2.0**24)
+    for precision in ("fp16", "fp32"):
+        train_here(*settings, f"trainer.precision={precision}", f"run={precision}")
+    found, expected = (dict(curves(Path("outputs/runs", each))["train/loss"]) for each in ("fp16", "fp32"))
+    assert found == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(rdzv.Diverged, match="at step 2"):
+        train_here(*settings, "trainer.precision=fp32", "optimizer.lr=1e30")
+
+
+@pytest.mark.parametrize("mode", ["fsdp", "pipeline", "tensor"])
+def test_the_example_in_the_docs_trains(train_here, mode):
+    pages = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("tasks.md", "large-models.md"))
+    for content, name in re.findall(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", pages, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    command = shlex.split(re.search(r"^python train/main.py (.*DividedSpirals.*)", pages, re.MULTILINE)[1])
+    train_here(*command, f"parallel={mode}", "trainer.steps=20", "run=it")
+    losses = [loss for _, loss in curves(Path("outputs/runs/it"))["train/loss"]]
+    assert losses[-1] < losses[0]
+
+
+class Odd:
+    def __init__(self, fault):
+        self.fault = fault
+
+    def build_model(self):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+        if self.fault == "tied":
+            model[2].weight = model[0].weight
+        if self.fault == "scalar":
+            model[0].gain = nn.Parameter(torch.tensor(1.0))
+        if self.fault == "reads":
+            model[1].register_forward_hook(lambda *given: given[2] * given[2].sum().item())
+        return model
+
+    def build_data(self):
+        return torch.ones(8, 2), None
+
+    def loss(self, model, batch):
+        output = model(model(batch)) if self.fault == "twice" else model(batch)
+        return output.mean() + (next(model.parameters()).sum() if self.fault == "penalty" else 0), {}
+
+    def tensor_plan(self, model):
+        return {"nowhere": None} if self.fault == "plan" else {}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("parallel=pipeline task.fault=tied", "0.weight is in 2"),
+        ("parallel=pipeline task.fault=twice", "calls it twice"),
+        ("parallel=pipeline task.fault=penalty", "uses model.parameters"),
+        ("parallel=pipeline task.fault=reads", "on the meta device"),
+        ("parallel=pipeline parallel.memory_gb=1e-7", "does not fit: its 3 layers need"),
+        ("parallel=fsdp parallel.memory_gb=1e-7", "does not fit"),
+        ("parallel=fsdp task.fault=scalar", "0.gain has no dimension"),
+        ("parallel=fsdp optimizer._target_=torch.optim.Adafactor", "state cannot be cut"),
+        ("parallel=fsdp sync=half", "sync=half: it works with parallel=data only"),
+        ("parallel=fsdp trainer.compile=true", "parallel=data only"),
+        ("parallel=tensor", "no method tensor_plan"),
+        ("parallel=tensor task.fault=plan", "names nowhere"),
+    ],
+)
+def test_what_cannot_be_divided_is_refused_at_the_start(train_here, overrides, message):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/odd.yaml").write_text(f"_target_: {__name__}.Odd\nfault: null")
+    with pytest.raises(rdzv.RdzvError, match=message):
+        train_here("--config-dir=conf", "task=odd", *overrides.split())
+    assert not list(Path().glob("outputs/runs/*/checkpoints/*"))
+
+
+def test_a_pipeline_never_unpickles_what_a_neighbour_sends():
+    from torch.distributed.pipelining import PipelineStage
+
+    from train.parallel.pipeline import _ToldStage
+
+    assert "recv_object_list" in PipelineStage._recv_meta.__code__.co_names, "torch now unpickles elsewhere"
+    with pytest.raises(rdzv.RdzvError, match="does not know its shapes"):
+        _ToldStage._recv_meta(None, 0)
+
+
+def test_stages_follow_speed_until_memory_forbids():
+    layers = [Cost(1, 10, 1)] * 12
+    assert cut(layers, [Capacity("a", 1000, 1), Capacity("b", 1000, 3)]) == [range(3), range(3, 12)]
+    assert cut(layers, [Capacity("a", 1000, 1), Capacity("b", 55, 3)]) == [range(7), range(7, 12)]
+    assert cut(layers, [Capacity("a", 60, 1), Capacity("b", 60, 3)]) == [range(6), range(6, 12)]
+    assert cut(layers, [Capacity("a", 60, 1), Capacity("b", 59, 3)]) is None
+
+
+@given(
+    st.lists(st.builds(Cost, st.integers(0, 9), st.integers(0, 9), st.just(0)), min_size=1, max_size=5),
+    st.lists(st.builds(Capacity, st.just(""), st.integers(1, 30), st.integers(1, 4)), min_size=1, max_size=3),
+)
+def test_no_other_cut_is_faster(layers, workers):
+    def seconds(stages):
+        own = [(layers[stage.start : stage.stop], worker) for stage, worker in zip(stages, workers, strict=True)]
+        fits = all(sum(each.state_bytes for each in some) <= worker.memory for some, worker in own)
+        return max(sum(each.operations for each in some) / worker.speed for some, worker in own) if fits else None
+
+    ends = [each for each in product(range(1, len(layers) + 1), repeat=len(workers) - 1) if list(each) == sorted(each)]
+    times = [seconds([range(*pair) for pair in pairwise([0, *each, len(layers)])]) for each in ends]
+    chosen = cut(layers, workers)
+    assert (chosen and seconds(chosen)) == min((each for each in times if each is not None), default=None)

@@ -1,0 +1,170 @@
+"""train/trees.py and train/predict.py, with each library."""
+
+import csv
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rdzv
+from rdzv.checkpoint.export import export
+from rdzv.layout import RunFolder
+from tests.harness.lab import ROOT, WORKLOAD
+from tests.harness.processes import until
+from tests.workload.checker import curves, newest
+from tests.workload.job import commits, full_speed
+from tests.workload.run import saved_step
+from tests.workload.tables import write_fashion
+from train import predict, trees
+from train.boosting.grower import Order, shard
+from train.hydra_app import run_with_hydra
+
+each_library = pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
+TOWNS = {"Oslo": 30, "São Paulo": 0, "Zürich": 50}
+
+
+@pytest.fixture
+def trees_here(train_here, monkeypatch, capsys):
+    """As `train_here`, with homes.csv in the folder, as a German Excel saves it."""
+    generator = np.random.RandomState(0)
+    homes = [(town, round(generator.uniform(20, 120), 1)) for town in TOWNS for _ in range(200)]
+    lines = [f"{town};{area};{area + TOWNS[town]:.1f};{'yes' if area > 70 else 'no'}" for town, area in homes]
+    Path("homes.csv").write_text("\r\n".join(["town;area;price;large", *lines]).replace(".", ","), encoding="cp1252")
+
+    def train(*overrides):
+        monkeypatch.setattr(sys, "argv", ["trees.py", *map(str, overrides)])
+        capsys.readouterr()
+        run_with_hydra(trees.main, "trees")
+        return capsys.readouterr().err
+
+    return train
+
+
+def start(machine, *overrides, **options):
+    (machine.folder / "pace").write_text("0.2")
+    script = WORKLOAD / "teamwork.py", ROOT / "train/trees.py"
+    return machine.torchrun(*script, *overrides, env={"PYTHONPATH": ":".join(sys.path)}, **options)
+
+
+@pytest.mark.slow
+@each_library
+def test_two_nodes_lose_only_the_rounds_since_a_checkpoint_and_score_as_one_machine(lan, trees_here, library):
+    lan.serve()
+    data = f"data.path={write_fashion(lan.folder / 'fashion.parquet', labels=(0, 6))}", "data.target=garment"
+    settings = [f"trees={library}", *data, "trainer.steps=60", "checkpoint.every_seconds=1", "run=it"]
+    a, b = map(lan.machine, "ab")
+    first, second = (start(pc, *settings, "trainer.compare=2", nnodes=2) for pc in (a, b))
+    until(lambda: saved_step(lan.mac) > 2, lambda: f"a checkpoint:\n{first.output}")
+    assert re.search(r"wins.*: a round takes \S+ ms on 2 workers, and \S+ ms on [ab] alone", first.output)
+    saved = saved_step(lan.mac)
+    second.kill()
+    second = start(b, *settings, "trainer.compare=2", nnodes=2)
+    full_speed(a, b)
+    for node in (first, second):
+        assert "Traceback" not in node.wait()
+    assert int(re.search(r"Resuming from step (\d+)", first.output)[1]) >= saved
+    assert "alone, and the others stand by" not in first.output
+    assert {each.workers for each in commits(a)} == {2}
+    assert [each.name() for each in lan.survivors() if "python" in each.name()] == []
+
+    trees_here(*settings, "+trees.n_jobs=1")
+    together, alone = (curves(run)["val/loss"] for run in (lan.mac.run_folder(), Path("outputs/runs/it")))
+    assert [step for step, _ in together] == list(range(1, 61))
+    assert together[-1][1] == pytest.approx(alone[-1][1], rel=0.02)
+    scores = [newest(run)[0].position.validation["accuracy"] for run in (lan.mac.run_folder(), Path("outputs/runs/it"))]
+    assert scores[0] > 0.995 * scores[1] > 0.8
+
+
+@pytest.mark.slow
+def test_behind_a_firewall_one_node_grows_the_trees_and_the_other_takes_over(lan, trees_here):
+    lan.serve()
+    a, b = map(lan.machine, "ab")
+    b.port.drop_inbound("reject with tcp reset")
+    settings = [f"data.path={Path('homes.csv').absolute()}", "data.target=price", "trainer.steps=1000"]
+    first, second = (start(pc, *settings, flags=[f"--node_rank={rank}"]) for rank, pc in enumerate((a, b)))
+    second.expect("grows the trees alone, and the others stand by: lightgbm needs direct connections")
+    until(lambda: commits(b), "a round")
+    first.ctrl_c()
+    assert "The others go on" in first.wait("any")
+    until(lambda: commits(b)[-1].workers == 1, "a round without the first node")
+    second.ctrl_c()
+    assert f"is saved at step {commits(b)[-1].step}" in second.wait("any") or saved_step(lan.mac) == commits(b)[-1].step
+    steps = [each.step for each in commits(b)]
+    assert steps == list(range(steps[0], steps[-1] + 1))
+
+
+@each_library
+def test_a_run_is_extended_exported_and_predicts(trees_here, library, monkeypatch):
+    settings = f"trees={library}", "data.path=homes.csv", "data.target=price", "+trees.n_jobs=1", "run=it"
+    trees_here(*settings, "trainer.steps=30")
+    assert "Resuming from step 30," in trees_here(*settings, "trainer.steps=80")
+    losses = curves(Path("outputs/runs/it"))["val/loss"]
+    assert [step for step, _ in losses] == list(range(1, 81))
+    assert losses[30][1] < losses[29][1] < losses[0][1] / 50
+
+    export(RunFolder(Path("outputs"), "it"), Path("trees.safetensors"))
+    Path("new.csv").write_text("large,area,town\nno,50,Zürich\nyes,100,São Paulo\nno,40,Oslo\n", encoding="utf-8")
+    monkeypatch.setattr(sys, "argv", ["predict.py", "trees.safetensors", "new.csv", "out.csv"])
+    predict.main()
+    header, *values = Path("out.csv").read_text(encoding="utf-8-sig").split()
+    assert (header, list(map(float, values))) == ("price", pytest.approx([100, 100, 70], abs=4))
+    with pytest.raises(rdzv.RdzvError, match="Choose another name"):
+        predict.main()
+
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trees.md").read_text(encoding="utf-8"), re.DOTALL)
+    line = next(line for line in code.splitlines() if f"{library}.Booster" in line)
+    exec(f"import {library}\n{code.partition('booster = ')[0]}{line}", found := {})
+    assert found["booster"].__module__.startswith(library)
+
+
+@each_library
+@pytest.mark.parametrize(("target", "expected"), [("large", ["no", "yes"]), ("town", ["Zürich", "São Paulo"])])
+def test_classes_are_predicted_by_name(trees_here, library, monkeypatch, target, expected):
+    command = re.search(r"^python train/trees.py (.*)", (ROOT / "docs/trees.md").read_text(encoding="utf-8"), re.M)[1]
+    trees_here(
+        *shlex.split(command), f"trees={library}", f"data.target={target}", "trainer.steps=40", "+trees.n_jobs=1"
+    )
+    (run,) = Path("outputs/runs").iterdir()
+    assert curves(run)["val/accuracy"][-1][1] > 0.85
+    Path("new.csv").write_text("town,area,price,large\nZürich,50,100,no\nSão Paulo,100,100,yes\n", encoding="utf-8")
+    monkeypatch.setattr(sys, "argv", ["predict.py", run.name, "new.csv", "out.csv"])
+    predict.main()
+    with open("out.csv", encoding="utf-8-sig") as file:
+        assert [row[target] for row in csv.DictReader(file)] == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("", "data.target must be given"),
+        ("data.target=price data.validaton=0.1", "Did you mean data.validation"),
+        ("data.target=price trees=catboost", "Choose from: lightgbm, xgboost"),
+        ("data.target=price +trees.num_leafs=3", "Unknown parameter: num_leafs"),
+        ("data.target=price trees.learning_rate=-1", "lightgbm cannot start: .*learning_rate"),
+        ("data.target=price trees=xgboost +trees.depht=3", "depht.* not used"),
+    ],
+)
+def test_mistakes_are_explained(trees_here, overrides, message):
+    with pytest.raises(rdzv.RdzvError, match=message):
+        trees_here("data.path=homes.csv", *overrides.split())
+
+
+def test_a_missing_library_is_named_with_the_command_that_installs_it(trees_here, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    with pytest.raises(rdzv.RdzvError, match=r'This needs xgboost.*pip install --editable "\.\[xgboost\]"'):
+        trees_here("trees=xgboost")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_workers_share_out_the_rows_that_one_would_have(tmp_path, size):
+    np.save(rows := tmp_path / "rows.npy", np.arange(101))
+    common = {"library": "", "parameters": {}, "seed": 3, "validation": 0.2, "features": [], "classes": 0, "rounds": 1}
+    order = Order(**common, features_file=rows, targets_file=rows)
+    shards = [shard(order.model_copy(update={"rank": rank, "size": size})) for rank in range(size)]
+    whole = {name: part.targets.tolist() for name, part in shard(order).items()}
+    assert (sorted(whole["train"] + whole["val"]), len(whole["val"])) == (list(range(101)), 20)
+    for name, targets in whole.items():
+        assert sorted(target for each in shards for target in each[name].targets) == targets

@@ -1,0 +1,25 @@
+"""Tables for the trees."""
+
+import duckdb
+import numpy as np
+
+from train.tasks.fashion import Images
+
+GARMENTS = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
+
+
+def write_parquet(path, columns):
+    with duckdb.connect() as database:
+        database.register("columns", columns)
+        database.table("columns").write_parquet(str(path))
+    return path
+
+
+def write_fashion(path, labels=range(10)):
+    """Fashion-MNIST's training images as the means of 7 x 7 squares, and as a category, which row is the brightest."""
+    data = Images("train", flip=False)
+    wanted = np.isin(data.labels, labels)
+    squares = data.images[wanted].reshape(-1, 7, 4, 7, 4).mean((2, 4))
+    columns = {f"square {index}": each.copy() for index, each in enumerate(squares.reshape(-1, 49).T)}
+    columns["brightest"] = np.array(list("ABCDEFG"), object)[squares.sum(2).argmax(1)]
+    return write_parquet(path, columns | {"garment": np.array(GARMENTS, object)[data.labels[wanted]]})

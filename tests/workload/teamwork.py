@@ -1,0 +1,47 @@
+"""For runs of an `rdzv.Team`. `python teamwork.py SCRIPT ARGUMENTS` gives a script the controls of controls.py."""
+
+import os
+import runpy
+import sys
+import time
+
+import torch
+
+from tests.workload import controls
+from train.tasks.gpt import GPT
+from train.tasks.text import Text
+
+
+class Prose(Text):
+    """A GPT whose sizes three workers cannot divide evenly."""
+
+    def build_model(self):
+        return GPT(3, 10, 2, self.context, self.dropout)
+
+    def loss(self, model, batch):
+        if torch.is_grad_enabled():
+            controls.hang_at("hang")
+        return super().loss(model, batch)
+
+
+def install():
+    from rdzv.checkpoint.snapshot import Snapshot
+    from rdzv.replica.sharded_step import ShardedSteps
+
+    def before_commit(*_):
+        controls.die_at("reduction")
+        time.sleep(float(controls.read("pace") or 0))
+
+    def after_commit(steps, number, is_evaluation, *_):
+        if not is_evaluation:
+            with open("steps.log", "a") as log:
+                log.write(f"{number} {steps._group.size} {os.getpid()} {time.time()}\n")
+
+    controls._wrap(ShardedSteps, "end", before_commit, after_commit)
+    controls._wrap(Snapshot, "write", after=lambda *_: controls.die_at("save"))
+
+
+if __name__ == "__main__":
+    install()
+    sys.argv[:] = sys.argv[1:]
+    runpy.run_path(sys.argv[0], run_name="__main__")

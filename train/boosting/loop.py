@@ -1,0 +1,181 @@
+"""The loop for trees. A step is one round, and each is followed by an evaluation."""
+
+import base64
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+from omegaconf import OmegaConf
+from torch import nn
+
+import rdzv
+from train.boosting.config import TreesConfig
+from train.boosting.grower import Order, Scores
+from train.boosting.remote import Grower, Stalled
+from train.boosting.stored import Stored
+from train.boosting.table import Table, read_table
+from train.progress import Progress, describe
+from train.sweep import present_job
+
+MACHINE_KEYS = {"device", "device_type", "num_threads", "nthread", "n_jobs"}
+MOST_STALLS = 2  # in a row; a lost node causes one
+FEWEST_ROWS = 10  # of each part, for each worker
+
+
+def train_trees(config: TreesConfig) -> None:
+    with _table_folder() as folder:
+        table = read_table(config.data, Path(folder))
+        forest = Forest(Stored(config.library, table.columns.model_dump_json(), b""))
+        team = rdzv.Team(forest, _settings(config, table), torch.device("cpu"), keeps_best=False)
+        with team, Progress(config.trainer.steps) as progress:
+            target = f"{len(classes)} classes" if (classes := table.columns.classes) else "a number"
+            rdzv.say(
+                f"Run {team.run}: {config.trainer.steps} rounds of {config.library} on {table.rows:,} rows and "
+                f"{len(table.columns.features)} features. {table.columns.target} is taken as {target}."
+            )
+            team.work(TreeTrainer(config, table, forest.stored, progress).train)
+            if team.validation:
+                rdzv.say(f"Result: {describe(team.validation)}")
+
+
+class Forest(nn.Module):
+    """The trees as a Team's state. They are fetched from the grower only for a checkpoint."""
+
+    def __init__(self, stored: Stored) -> None:
+        super().__init__()
+        self.stored = stored
+        self.get_booster: Callable[[], bytes] = lambda: self.stored.booster
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        arrays = self.stored._replace(booster=self.get_booster()).to_arrays()
+        return {name: torch.from_numpy(each) for name, each in arrays.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
+        self.stored = Stored.from_arrays(state_dict)
+
+
+class TreeTrainer:
+    def __init__(self, config: TreesConfig, table: Table, empty: Stored, progress: Progress) -> None:
+        self._config = config
+        self._table = table
+        self._empty = empty
+        self._progress = progress
+        self._stalls = 0
+        self._order = Order(
+            library=config.library,
+            parameters=config.parameters,
+            seed=config.seed,
+            validation=config.data.validation,
+            features_file=table.features,
+            targets_file=table.targets,
+            features=list(table.columns.features.values()),
+            classes=len(table.columns.classes or ()),
+            rounds=config.trainer.steps,
+        )
+
+    def train(self, team: rdzv.Team) -> None:
+        """For as long as the workers stay the same."""
+        order = self._order.model_copy(update={"address": team.address, "rank": team.rank, "size": team.size})
+        if team.size > 1 and (obstacle := self._obstacle(team)):
+            rdzv.say(f"The first worker grows the trees alone, and the others stand by: {obstacle}.")
+            order = self._order
+        try:
+            if order.size > 1 and self._config.trainer.compare:
+                self._compare(team, order)
+            self._grow(team, order if order.size > 1 or team.rank == 0 else None)
+        except Stalled as error:
+            if order.size == 1:
+                raise rdzv.RdzvError(f"{order.library} has stopped: {error}") from error
+            self._stalls += 1
+            team.regroup(f"{order.library} has stopped ({str(error).strip().splitlines()[0][:200]})")
+
+    def _obstacle(self, team: rdzv.Team) -> str:
+        held_out = self._config.data.validation
+        if max(team.gather(self._stalls)) >= MOST_STALLS:
+            self._stalls = 0
+            return f"{self._config.library} keeps failing on several workers"
+        if team.address is None:
+            return f"{self._config.library} needs direct connections, and cannot use the relay. See `rdzv doctor`"
+        if self._table.rows * min(held_out or 1, 1 - held_out) < FEWEST_ROWS * team.size:
+            return "the table is too small to divide"
+        return ""
+
+    def _grow(self, team: rdzv.Team, order: Order | None) -> None:
+        forest, grower = Forest(self._empty), None
+        scores: Scores = {}
+        with ExitStack() as running:
+            for step in team.steps({"model": forest}):
+                started = time.perf_counter()
+                if order and not grower:
+                    rest = {"rounds": order.rounds - team.steps_done, "scores_first": step.is_evaluation}
+                    booster = base64.b64encode(forest.stored.booster).decode()
+                    grower = running.enter_context(Grower(team, order.model_copy(update=rest | {"booster": booster})))
+                    forest.get_booster = grower.booster if team.rank == 0 else bytes  # all have the same trees
+                    team.log("config", OmegaConf.to_yaml(self._config.model_dump()))
+                if grower and not (step.is_evaluation and scores):
+                    scores = grower.next_scores()
+                if grower:
+                    step.measure(*scores["val" if step.is_evaluation else "train"])
+                if step.commit() and not step.is_evaluation:
+                    self._stalls = 0
+                    self._progress.advance(step, self._table.rows, time.perf_counter() - started, team)
+
+    def _compare(self, team: rdzv.Team, order: Order) -> None:
+        rdzv.say(f"Timing {self._config.trainer.compare} rounds on each node alone, and on all together.")
+        is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+        own = [self._seconds_a_round(team, self._order), socket.gethostname()] if is_first_on_node else None
+        alone, name = min(filter(None, team.gather(own)))
+        together = max(team.gather(self._seconds_a_round(team, order)))
+        verdict = "The cluster wins" if together < alone else f"{name} alone wins, so stop the other nodes"
+        rdzv.say(
+            f"{verdict}: a round takes {together * 1e3:.1f} ms on {team.size} workers, and {alone * 1e3:.1f} ms on "
+            f"{name} alone. The cluster is {alone / together:.2f} times as fast."
+        )
+
+    def _seconds_a_round(self, team: rdzv.Team, order: Order) -> float:
+        rounds, times = self._config.trainer.compare + 1, []  # the first one also reads the data
+        with Grower(team, order.model_copy(update={"rounds": rounds})) as grower:
+            for _ in range(rounds):
+                started = time.perf_counter()
+                grower.next_scores()
+                times.append(time.perf_counter() - started)
+            if order.size > 1:
+                team.gather(None)  # or a peer's last round would fail when this grower ends
+        return median(times[1:])
+
+
+def _table_folder() -> tempfile.TemporaryDirectory[str]:
+    """It is named for this process, so that a later one can remove what a killed one left."""
+    for left in Path(tempfile.gettempdir()).glob("rdzv-table-*-*"):
+        if (pid := left.name.split("-")[2]).isdecimal() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(left, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=f"rdzv-table-{os.getpid()}-", ignore_cleanup_errors=True)
+
+
+def _settings(config: TreesConfig, table: Table) -> rdzv.Settings:
+    shaping = {f"trees.{key}": value for key, value in config.trees.items() if key not in MACHINE_KEYS}
+    data = {"data": f"{table.rows} rows ({table.fingerprint})", "data.validation": config.data.validation}
+    installed = version(packages_distributions()[config.library][0])
+    return rdzv.Settings(
+        steps=config.trainer.steps,
+        name=config.library,
+        run=config.run,
+        fixed=shaping | data | {"seed": config.seed},
+        adjustable={f"the version of {config.library}": installed, "trainer.compare": config.trainer.compare},
+        code=[config],
+        evaluate_every=1 if config.data.validation else None,
+        sweep=present_job(),
+        directory=os.path.expanduser(config.output_dir),
+        checkpoint_every_seconds=config.checkpoint.every_seconds,
+        checkpoint_keep=config.checkpoint.keep,
+    )

@@ -1,0 +1,78 @@
+"""A worker's side of its grower."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import rdzv
+from train.boosting.grower import Order, Scores
+
+
+class Stalled(Exception):
+    """The library has given up on a round. With several workers, the likely cause is that one was lost."""
+
+
+class Grower:
+    def __init__(self, team: rdzv.Team, order: Order) -> None:
+        self._team = team
+        self._order = order
+
+    def __enter__(self) -> Self:
+        path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+        self._said = tempfile.TemporaryFile()
+        self._process = subprocess.Popen(
+            [sys.executable, "-X", "utf8", "-m", "train.boosting.grower"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._said,
+            env=os.environ | {"PYTHONPATH": path},
+        )
+        self._next_order: Any = _UNSTARTED
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._said.close()
+
+    def next_scores(self) -> Scores:
+        """Those after one more round."""
+        if self._next_order is _UNSTARTED:
+            try:
+                contact = self._ask(self._order.model_dump(mode="json"))
+            except Stalled as refusal:
+                raise rdzv.RdzvError(f"{self._order.library} cannot start: {refusal}") from refusal
+            self._next_order = self._team.gather(contact) if self._order.size > 1 else None
+        order, self._next_order = self._next_order, "round"
+        scores: Scores = self._ask(order)
+        return scores
+
+    def booster(self) -> bytes:
+        return base64.b64decode(self._ask("booster"))
+
+    def _ask(self, order: Any) -> Any:
+        orders, answers = self._process.stdin, self._process.stdout
+        assert orders and answers
+
+        def ask() -> bytes:
+            with suppress(OSError):  # it has ended, and its last words say why
+                orders.write(json.dumps(order).encode() + b"\n")
+                orders.flush()
+            return answers.readline()
+
+        if not (line := self._team.wait_for(ask)):
+            self._said.seek(0)
+            said = self._said.read()[-500:].decode(errors="replace").strip()
+            raise Stalled(f"it ended with the code {self._process.wait()}. {said or 'Is this machine out of memory?'}")
+        if isinstance(answer := json.loads(line), str):
+            raise Stalled(answer)
+        return answer[0]
+
+
+_UNSTARTED = object()
