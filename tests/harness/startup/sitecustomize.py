@@ -1,7 +1,16 @@
-"""The tests start hundreds of Pythons, and each spends a quarter of its start and exit in collecting no garbage."""
+"""The tests start hundreds of Pythons, so what each does to no purpose at its start and exit is left out."""
 
 import atexit
 import gc
+import os
+import sys
 
-gc.set_threshold(100_000)
+import lean_torch
+
+gc.set_threshold(1_000_000)  # there is no garbage to collect
 atexit.register(gc.freeze)
+lean_torch.install()
+if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+    import wine_imports
+
+    wine_imports.install()
