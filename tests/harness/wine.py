@@ -25,6 +25,7 @@ PYTHON = "3.11"
 ON_WINDOWS = {"sys_platform": "win32", "platform_system": "Windows", "python_version": PYTHON, "extra": ""}
 INSTALLED = ("dependencies", "scripts", "entry-points")
 ONLY_AS_SOURCE = ["python-etcd", "antlr4-python3-runtime==4.9.*"]
+UNPACKED_OUTSIDE = ["networkx", "numpy", "pygments", "sympy"]  # of many files, each of which is dear under Wine
 # Wine's own copies of Microsoft's runtime lack functions that torch calls.
 RUNTIME = "ucrtbase msvcp140 msvcp140_1 msvcp140_2 msvcp140_atomic_wait vcruntime140 vcruntime140_1 concrt140 vcomp140"
 PIPED = ["bash", "-o", "pipefail", "-c", 'wine "$@" 2>&1 | cat', "wine"]  # Python there cannot write to our files
@@ -93,6 +94,7 @@ class Wine:
         for made_for_linux in ("lib", "bin"):  # Wine would take `lib` for `Lib`
             shutil.rmtree(self.system / made_for_linux, ignore_errors=True)
         self._fetch_wheels(self.folder / "wheels")
+        self._spare_the_installer_files(self.folder / "wheels")
         self._quietly("wine", "winecfg", "-v", "win10")
         self._add_random_numbers(self.folder / "prefix/drive_c/windows/system32/bcryptprimitives.dll")
         self.copy_project(self.project)
@@ -105,7 +107,7 @@ class Wine:
         pip = [sys.executable, "-m", "pip"]
         download = [*pip, "download", f"--dest={folder}", f"--find-links={folder}", "--only-binary=:all:"]
         download += ["--platform=win_amd64", f"--python-version={PYTHON}"]
-        tools.run(*pip, "wheel", "--no-deps", f"--wheel-dir={folder}", *ONLY_AS_SOURCE)
+        tools.run(*pip, "wheel", "--no-deps", "--no-build-isolation", f"--wheel-dir={folder}", *ONLY_AS_SOURCE)
         tools.run(*download, "--no-deps", f"torch=={TESTED_TORCH}")
         with zipfile.ZipFile(next(folder.glob("torch-*.whl"))) as wheel:
             metadata = email.message_from_bytes(wheel.read(f"torch-{TESTED_TORCH}.dist-info/METADATA"))
@@ -114,6 +116,14 @@ class Wine:
         needs = [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(ON_WINDOWS)]
         wanted = [f"{each.name}{each.specifier}" for each in needs if each.name != "torch"]
         tools.run(*download, *wanted, *project["build-system"]["requires"], "editables", "colorama")
+
+    def _spare_the_installer_files(self, wheels):
+        """Three quarters of torch's files are headers for C++."""
+        with zipfile.ZipFile(next(wheels.glob("torch-*.whl")), "a") as wheel:
+            wheel.filelist = [each for each in wheel.filelist if not each.filename.startswith("torch/include/")]
+            wheel.comment = b""  # makes it write its list of files anew
+        for name in UNPACKED_OUTSIDE:
+            shutil.unpack_archive(next(wheels.glob(f"{name}-*.whl")), self.project / ".venv/Lib/site-packages", "zip")
 
     def _add_random_numbers(self, library):
         """Code written in Rust wants this library, which Wine 8 lacks. Its one function exists under another name."""
