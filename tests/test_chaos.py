@@ -14,7 +14,7 @@ from train.order import Order
 def test_a_short_chaos_run(lan):
     faults = ["die_in_reduction", "die_in_evaluation", "die_in_save", "die_in_regroup", "die_in_heal", "two_at_once"]
     random.Random(1).shuffle(faults)
-    play(lan, faults, seed=1)
+    play(lan, faults, seed=1, slowdown=3)
 
 
 def test_the_checker_passes_a_clean_run_and_fails_one_that_dropped_a_micro_batch(train_here, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from tests.harness.processes import is_alive, until
 from tests.workload.checker import check, newest
 from tests.workload.job import Job, arm, commits, trains
-from tests.workload.run import Run, saved_step
+from tests.workload.run import JOB, Run, saved_step
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,7 @@ def test_a_stall_evicts_nobody_but_a_pulled_cable_or_a_freeze_does_until_it_ends
     time.sleep(1)  # the fault's length
     b.port.pass_packets_to(a.port)
     b.port.pass_packets_to(lan.mac.port)
-    trains(a, steps=10)
+    trains(a, steps=5)
     assert {commit.workers for commit in commits(a)} == {2}
 
     for begin, end in [(b.port.pull_cable, b.port.plug_cable), (run.nodes[b].freeze, run.nodes[b].thaw)]:
@@ -86,15 +86,15 @@ def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):
     run = Run(lan, "abc", "checkpoint.every_seconds=1")
     a, b, c = run.machines
     lan.coordinator.freeze()
-    asleep_until = trains(a, steps=25).step
+    asleep_until = trains(a, steps=11).step
     lan.coordinator.thaw()
     lan.coordinator.children("etcd")[0].kill()
     lan.coordinator.expect("etcd has stopped")
     until(lambda: saved_step(lan.mac) >= asleep_until, "the queued checkpoint")
     lan.coordinator.kill()
-    trains(a, steps=10)
+    trains(a, steps=5)
     lan.serve()  # with an empty etcd
-    trains(a, steps=20)
+    trains(a, steps=9)
     assert run.nodes[a].count("Training with") == 1
 
     lan.coordinator.freeze()
@@ -168,9 +168,9 @@ def test_the_rest_train_on_while_a_newcomer_is_stuck_at_the_door(lan):
     (a,), b = run.machines, lan.machine("b")
     arm(b, "linger")
     run.start(b).expect("TRAP linger")
-    trains(a, workers=1, steps=10)
+    trains(a, workers=1, steps=5)
     lan.coordinator.freeze()
-    trains(a, workers=1, steps=25)  # for longer than a call to etcd may take
+    trains(a, workers=1, steps=11)  # for longer than a call to etcd may take
     lan.coordinator.thaw()
     assert_undisturbed(a)
     (b.folder / "release").write_text("yes")
@@ -198,7 +198,7 @@ def test_two_histories_become_one(lan):
     run.finish(a, b)
 
 
-@pytest.mark.parametrize("place", ["before step 500", "after evaluation 500"])
+@pytest.mark.parametrize("place", [f"before step {JOB.steps}", f"after evaluation {JOB.steps}"])
 def test_a_death_at_the_very_end(lab, place):
     run = Run(lab, "ab")
     a, b = run.machines
@@ -211,7 +211,7 @@ def test_after_a_power_cut_the_newest_whole_checkpoint_wins_wherever_it_is(lab):
     run = Run(lab, "ab", "checkpoint.every_seconds=0.5", nnodes=2)
     a, b = run.machines
     lab.coordinator.kill()
-    trains(a, steps=15)
+    trains(a, steps=7)
     for node in run.nodes.values():
         node.kill()
     shutil.rmtree(a.folder / "outputs")

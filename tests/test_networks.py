@@ -12,7 +12,7 @@ from tests.workload.run import Run, saved_step
 
 pytestmark = pytest.mark.slow
 
-LONG = {"job": Job(steps=600, eval_every=300), "pace": 0.6}
+LONG = {"job": Job(steps=250, eval_every=125), "pace": 1.2}
 
 
 def diagnosis(process, code):
@@ -107,9 +107,9 @@ def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
 
 def test_without_a_hub_one_pc_goes_on_and_both_name_the_pair_at_fault(lan):
     lan.etcd_by_hand()
-    job, a, b = Job(steps=500, eval_every=250), lan.machine("a"), lan.machine("b")
+    job, a, b = Job(steps=200, eval_every=100), lan.machine("a"), lan.machine("b")
     b.port.drop_inbound()
-    nodes = [job.start(a, pace=0.2)]
+    nodes = [job.start(a, pace=0.5)]
     trains(a)
     nodes.append(job.start(b))
     for node in nodes:

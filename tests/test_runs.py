@@ -89,8 +89,8 @@ def test_a_node_that_differs_is_turned_away_and_one_checked_out_on_windows_is_no
         return machine
 
     lab.serve()
-    job, a = Job(steps=600), lab.machine("a")
-    first = job.start(a, pace=0.2)
+    job, a = Job(steps=150), lab.machine("a")
+    first = job.start(a, pace=1)
     trains(a)
     (lab.machine("data").folder / "data-seed").write_text("7")
     strangers = {
@@ -119,8 +119,8 @@ def test_a_node_that_differs_is_turned_away_and_one_checked_out_on_windows_is_no
 
 def test_runs_share_a_coordinator(lab):
     lab.serve()
-    jobs = {"one": Job(steps=300), "two": Job(steps=300, dropout=0)}
-    nodes = [job.start(lab.machine(name), pace=0.2, flags=[f"--rdzv_id={name}"]) for name, job in jobs.items()]
+    jobs = {"one": Job(steps=75), "two": Job(steps=75, dropout=0)}
+    nodes = [job.start(lab.machine(name), pace=1, flags=[f"--rdzv_id={name}"]) for name, job in jobs.items()]
     for name in jobs:
         trains(lab.machine(name), workers=1)
     full_speed(*map(lab.machine, jobs))

@@ -7,9 +7,10 @@ PACE = 0.15
 
 
 class Cluster:
-    def __init__(self, lab, faults, sync):
+    def __init__(self, lab, faults, sync, slowdown=1):
         self.lab = lab
-        self.job = Job(steps=500 + 30 * faults, eval_every=10, sync=sync)
+        self.pace = PACE * slowdown
+        self.job = Job(steps=(500 + 30 * faults) // slowdown, eval_every=10, sync=sync)
         self.pcs = [lab.machine(name) for name in "abc"]
         self.nodes = {}
         self.start_everything()
@@ -20,7 +21,7 @@ class Cluster:
             self.start(pc)
 
     def start(self, pc):
-        self.nodes[pc] = self.job.start(pc, "checkpoint.every_seconds=1", pace=PACE, flags=["--max-restarts=999"])
+        self.nodes[pc] = self.job.start(pc, "checkpoint.every_seconds=1", pace=self.pace, flags=["--max-restarts=999"])
 
     def working(self, at_least, without=()):
         """Wait until so many PCs, and none of `without`, commit new steps together. Gives those PCs."""

@@ -8,12 +8,13 @@ from tests.chaos.faults import FAULTS
 from tests.workload.checker import check, check_agreement
 
 
-def play(lab, names, seed, sync="exact"):
+def play(lab, names, seed, sync="exact", slowdown=1):
+    """With a `slowdown`, the run lasts as long in fewer steps."""
     random = Random(seed)
-    cluster = Cluster(lab, len(names), sync)
+    cluster = Cluster(lab, len(names), sync, slowdown)
     for name in names:
         victim, other = random.sample(cluster.working(at_least=2), 2)
-        time.sleep(random.uniform(0, 0.2))  # so that it strikes anywhere in a step
+        time.sleep(random.uniform(0, 0.2 * slowdown))  # so that it strikes anywhere in a step
         print(f"  {time.strftime('%X')} {name} on {victim.name}", flush=True)
         FAULTS[name](cluster, victim, other, random)
     cluster.finish()

@@ -3,8 +3,8 @@
 from tests.workload.checker import check
 from tests.workload.job import Job, full_speed, trains
 
-JOB = Job(steps=500, eval_every=100)
-PACE = 0.2
+JOB = Job(steps=200, eval_every=50)
+PACE = 0.5  # each step costs CPU time, so a run lasts by its pace and not by its length
 
 
 class Run:
