@@ -5,7 +5,7 @@ JOBS ?= 4
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install etcd doctor demo test quick lint format chaos bench
+.PHONY: help install etcd doctor demo test suite quick lint format chaos bench
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
@@ -26,7 +26,9 @@ doctor: $(INSTALLED) ## Check this machine, the coordinator and who reaches whom
 demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
-test: lint ## Run every check and test, as CI does
+test: lint suite ## Run every check and test, as CI does
+
+suite: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 quick: lint ## Run the checks and the tests that start no training process
