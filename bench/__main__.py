@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, relay, speed
+from bench import checkpoints, divided, etcd_load, one_worker, pauses, plot, quality, relay, speed, trees
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="of a pause and of real compute; seeds for quality")
@@ -19,6 +19,8 @@ benchmarks: dict[str, Callable[[], None]] = {
     "speed": lambda: speed.run(arguments.repeats, arguments.case),
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
     "relay": relay.run,
+    "divided": divided.run,
+    "trees": trees.run,
     "plot": plot.run,
 }
 parser.add_argument("--only", choices=benchmarks)

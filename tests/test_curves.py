@@ -37,6 +37,13 @@ def test_a_new_recipe_replaces_the_steps_after_the_resume_and_a_leftover_does_no
     assert curves(tmp_path)["loss"] == [(1, 1), (2, 1), (3, 2)]
 
 
+def test_a_resume_at_an_evaluation_keeps_the_step_before_it(tmp_path):
+    file = EventFile(tmp_path / "tensorboard")
+    file.add(batch([1, 2, 3]))
+    file.add(Batch(worker="w", recipe="b", points=[("val/loss", 2, 0.0, 1.0)]))
+    assert [step for step, _ in curves(tmp_path)["loss"]] == [1, 2]
+
+
 def test_half_an_event_is_cut_off(tmp_path):
     EventFile(tmp_path / "tensorboard").add(batch([1, 2]))
     (path,) = (tmp_path / "tensorboard").glob("events*")

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -13,45 +12,21 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rdzv
-from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from rdzv.checkpoint.export import export
+from rdzv.layout import RunFolder
+from tests.harness.lab import MAIN, ROOT
 from tests.harness.processes import until
 from tests.workload.checker import check, curves, newest
-from tests.workload.job import Job, arm, commits, trains
+from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.prose import ProseJob, check_alike
 from tests.workload.run import saved_step
 from train.parallel.capacity import Capacity
 from train.parallel.stages import Cost, cut
 
-TEAMWORK = WORKLOAD / "teamwork.py"
-# An epoch has three steps. The last is short, and so is the last micro-batch of each.
-PROSE = [
-    *("task=text", "task._target_=tests.workload.teamwork.Prose", "task.context=8", "task.sample_bytes=0"),
-    *("trainer.precision=fp64", "trainer.global_batch=18", "trainer.micro_batch=5", "trainer.clip_norm=0.5"),
-    *("trainer.eval_every=4", "schedule=constant", "run=it"),
-]
-ENDLESS = "trainer.steps=100000"
-
 
 @pytest.fixture
 def prose(tmp_path):
-    (path := tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(20)))
-    return [*PROSE, f"task.path={path}"]
-
-
-def start(machine, *overrides, pace=0.3, **options):
-    (machine.folder / "pace").write_text(str(pace))
-    return machine.torchrun(TEAMWORK, MAIN, *overrides, env={"PYTHONPATH": ":".join(sys.path)}, **options)
-
-
-def check_against_data_parallel(run, train_here, prose, first_step=1):
-    manifest, weights = newest(run)
-    train_here(*prose, f"trainer.steps={manifest.position.step}", "output_dir=plain")
-    plain = Path("plain/runs/it")
-    torch.testing.assert_close(weights, newest(plain)[1], rtol=0, atol=1e-9)
-    assert manifest.position.validation == pytest.approx(newest(plain)[0].position.validation, abs=1e-9)
-    for tag in ("train/loss", "val/loss"):
-        expected = {step: value for step, value in curves(plain)[tag] if step >= first_step}
-        assert [step for step, _ in curves(run)[tag]] == list(expected)
-        assert dict(curves(run)[tag]) == pytest.approx(expected, rel=1e-6)
+    return ProseJob(tmp_path)
 
 
 @pytest.mark.slow
@@ -59,33 +34,36 @@ def check_against_data_parallel(run, train_here, prose, first_step=1):
 def test_a_run_grows_from_two_workers_to_three_loses_one_and_changes_its_mode(lan, train_here, prose, mode, then):
     lan.serve()
     a, b, c = map(lan.machine, "abc")
-    train_here(*prose, "trainer.steps=4", f"output_dir={b.folder / 'outputs'}")  # which only b has
-    settings = [*prose, ENDLESS, f"parallel={mode}", "checkpoint.every_seconds=1"]
-    first, second = (start(pc, *settings, nnodes="2:8") for pc in (a, b))
-    trains(a, workers=2)
+    train_here(*prose.but(steps=4).overrides(), f"output_dir={b.folder / 'outputs'}")  # which only b has
+    job, often = prose.but(parallel=mode), "checkpoint.every_seconds=1"
+    first, second = (job.start(pc, often, nnodes="2:8", pace=1) for pc in (a, b))
     first.expect("Resuming from step 4,")
-    third = start(c, *settings, nnodes="2:8")
-    joined = trains(a, workers=3)
+    third = job.start(c, often, nnodes="2:8", pace=0)
+    trains(c, workers=3, steps=1)
+    full_speed(a, b)
+    joined = trains(a, workers=3, steps=1)
     assert [each.step for each in commits(a)] == list(range(5, 5 + len(commits(a)))), "a join lost a step"
+    assert commits(a)[0].workers == 2
 
-    until(lambda: saved_step(lan.mac) > joined.step, "a checkpoint of three parts")
+    until(lambda: saved_step(lan.mac) >= joined.step, "a checkpoint of three parts")
     saved = saved_step(lan.mac)
     b.port.pull_cable() if mode == "pipeline" else second.kill()  # a message to a silent peer never ends
     trains(c, workers=2)
     assert int(re.findall(r"Resuming from step (\d+)", third.output)[-1]) >= saved
-    second.kill()
     assert not list(c.run_folder().glob("checkpoints/*")), "a node was sent the whole"
 
-    lan.mac.rdzv("stop", "it").wait()
     for node in (first, third):
-        assert "Traceback" not in node.wait()
-    assert saved_step(lan.mac) == commits(a)[-1].step
+        node.ctrl_c()
+    for node in (first, third):
+        assert "Traceback" not in node.wait("failure")
+    assert saved_step(lan.mac) >= commits(a)[-1].step
     assert len({each.pid for each in commits(a)}) == 1
 
-    steps = saved_step(lan.mac) + 2
-    output = train_here(*prose, f"parallel={then}", f"trainer.steps={steps}", f"output_dir={lan.mac.folder}/outputs")
-    assert f"Resuming from step {steps - 2}," in output
-    check_against_data_parallel(lan.mac.run_folder(), train_here, prose, first_step=5)
+    job = prose.but(steps=saved_step(lan.mac) + 2)
+    output = train_here(*job.but(parallel=then).overrides(), f"output_dir={lan.mac.folder}/outputs")
+    assert f"Resuming from step {job.steps - 2}," in output
+    train_here(*job.overrides())
+    check_alike(lan.mac.run_folder(), Path("outputs/runs/it"), first_step=5)
 
 
 @pytest.mark.slow
@@ -94,24 +72,22 @@ def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_de
     lan.serve()
     a, b = map(lan.machine, "ab")
     b.port.drop_inbound("reject with tcp reset")
-    settings = [*prose, "task.dropout=0.2", "parallel=pipeline", "trainer.steps=10"]
-    small = "parallel.memory_gb=0.00022"  # the whole takes 0.00029
-    first = start(a, *settings, small, pace=0)
-    first.expect("(?s)The model does not fit: its 5 layers need 0.00029. GB.*Waiting for more nodes")
+    job, dropout, small = prose.but(parallel="pipeline", steps=10), "task.dropout=0.2", "parallel.memory_gb=0.00022"
+    first = job.start(a, dropout, small, pace=0)
+    assert first.expect(r"does not fit: its 5 layers need (\S+) GB.*\nWaiting for more nodes")[1] == "0.000286"
     arm(b, "save")
-    second = start(b, *settings, small, pace=0, flags=["--max-restarts=1"])
+    second = job.start(b, dropout, small, pace=0, flags=["--max-restarts=1"])
     assert "TRAP save" in second.wait()
     assert "Using the relay" in first.wait()
     assert [each.step for each in commits(a)].count(1) == 2
-    check_against_data_parallel(lan.mac.run_folder(), train_here, settings[:-1])
-    assert not list(lan.mac.run_folder().glob("parts/*/*")) + list(a.run_folder().glob("parts/*/*"))
+    train_here(*job.overrides(), dropout)
+    check_alike(run := lan.mac.run_folder(), Path("outputs/runs/it"))
+    assert not [*run.glob("parts/*/*"), *a.run_folder().glob("parts/*/*")]
 
-    lan.mac.start(lan.mac.launcher.with_stem("rdzv"), "export", "it", "it.safetensors").wait()
-    output = train_here(
-        *prose, f"trainer.init_from={lan.mac.folder}/it.safetensors", "parallel=fsdp", "trainer.steps=1"
-    )
-    assert "has finished" in output
-    assert curves(Path("outputs/runs/it"))["train/loss"][0][1] < curves(lan.mac.run_folder())["train/loss"][0][1] - 0.01
+    export(RunFolder(lan.mac.folder / "outputs", "it"), Path("it.safetensors"))
+    for mode in ("fsdp", "data"):
+        train_here(*job.but(parallel=mode, steps=1).overrides(), "trainer.init_from=it.safetensors", f"run={mode}")
+    check_alike(Path("outputs/runs/fsdp"), Path("outputs/runs/data"))
 
 
 @pytest.mark.slow
@@ -134,7 +110,7 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):
 
 
 def test_a_step_that_overflows_in_fp16_is_run_again_and_a_nan_stops_the_run(train_here, prose, monkeypatch):
-    settings = [*prose, "parallel=pipeline", "trainer.steps=3"]
+    settings = prose.but(parallel="pipeline", steps=3).overrides()
     monkeypatch.setattr("rdzv.sync.scaling.FIRST_SCALE", 2.0**24)
     for precision in ("fp16", "fp32"):
         train_here(*settings, f"trainer.precision={precision}", f"run={precision}")

@@ -12,10 +12,11 @@ import pytest
 import rdzv
 from rdzv.checkpoint.export import export
 from rdzv.layout import RunFolder
-from tests.harness.lab import ROOT, WORKLOAD
+from tests.harness.lab import ROOT
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
 from tests.workload.job import commits, full_speed
+from tests.workload.prose import start_with_controls
 from tests.workload.run import saved_step
 from tests.workload.tables import write_fashion
 from train import predict, trees
@@ -44,9 +45,7 @@ def trees_here(train_here, monkeypatch, capsys):
 
 
 def start(machine, *overrides, **options):
-    (machine.folder / "pace").write_text("0.2")
-    script = WORKLOAD / "teamwork.py", ROOT / "train/trees.py"
-    return machine.torchrun(*script, *overrides, env={"PYTHONPATH": ":".join(sys.path)}, **options)
+    return start_with_controls(machine, ROOT / "train/trees.py", *overrides, pace=0.3, **options)
 
 
 @pytest.mark.slow
@@ -68,7 +67,7 @@ def test_two_nodes_lose_only_the_rounds_since_a_checkpoint_and_score_as_one_mach
     assert int(re.search(r"Resuming from step (\d+)", first.output)[1]) >= saved
     assert "alone, and the others stand by" not in first.output
     assert {each.workers for each in commits(a)} == {2}
-    assert [each.name() for each in lan.survivors() if "python" in each.name()] == []
+    until(lambda: not first.family() + second.family(), "the growers to end")
 
     trees_here(*settings, "+trees.n_jobs=1")
     together, alone = (curves(run)["val/loss"] for run in (lan.mac.run_folder(), Path("outputs/runs/it")))
@@ -91,7 +90,8 @@ def test_behind_a_firewall_one_node_grows_the_trees_and_the_other_takes_over(lan
     assert "The others go on" in first.wait("any")
     until(lambda: commits(b)[-1].workers == 1, "a round without the first node")
     second.ctrl_c()
-    assert f"is saved at step {commits(b)[-1].step}" in second.wait("any") or saved_step(lan.mac) == commits(b)[-1].step
+    second.wait("any")
+    assert saved_step(lan.mac) == commits(b)[-1].step
     steps = [each.step for each in commits(b)]
     assert steps == list(range(steps[0], steps[-1] + 1))
 

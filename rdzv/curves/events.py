@@ -45,7 +45,7 @@ class EventFile:
             points = sorted({point[:2]: point for point in batch.points}.values(), key=lambda point: point[1])
             if self._path is None or self._path.suffix != f".{batch.recipe}":
                 if self._path is None or not batch.is_leftover:
-                    kept = [record for record in self._records() if record[0] < points[0][1]]
+                    kept = [record for record in self._records() if _comes_before(record, points[0])]
                     self._replace([*kept, *map(_record, points)], batch.recipe)
                 return
             points = [point for point in points if not self._has(*point[:2])]
@@ -114,6 +114,11 @@ class EventFile:
             file.write(_framed(event_pb2.Event(wall_time=time.time(), step=0, session_log=start)))
             file.writelines(record[2] for record in sorted(records))
         self._catch_up()
+
+
+def _comes_before(record: _Record, point: Point) -> bool:
+    """A run may resume between a step and its evaluation."""
+    return (record[0], record[1].startswith("val/")) < (point[1], point[0].startswith("val/"))
 
 
 def _record(point: Point) -> _Record:

@@ -18,6 +18,7 @@ parser.add_argument("--rounds", type=int, default=10)
 parser.add_argument("--faults", type=int, default=20, help="in each round")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first round")
 parser.add_argument("--sync", choices=get_args(ModeName), default="exact")
+parser.add_argument("--parallel", choices=["data", "fsdp", "pipeline", "tensor"], default="data")
 parser.add_argument("--relay", action="store_true", help="with a firewall on each PC")
 arguments = parser.parse_args()
 moot = {"die_in_merge": arguments.sync != "diloco", "partition": arguments.relay}
@@ -30,7 +31,7 @@ for seed in range(arguments.seed, arguments.seed + arguments.rounds):
     try:
         for name in "abc" * arguments.relay:
             lab.machine(name).port.drop_inbound()
-        play(lab, random.Random(seed).choices(kinds, k=arguments.faults), seed, arguments.sync)
+        play(lab, random.Random(seed).choices(kinds, k=arguments.faults), seed, arguments.sync, arguments.parallel)
     finally:
         lab.close()
     shutil.rmtree(folder)

@@ -2,6 +2,7 @@
 
 from tests.harness.processes import until
 from tests.workload.job import Job, commits, full_speed
+from tests.workload.prose import ProseJob
 
 PACE = 0.15
 
@@ -11,6 +12,8 @@ class Cluster:
         self.lab = lab
         self.pace = PACE * slowdown
         self.job = Job(steps=(500 + 30 * faults) // slowdown, eval_every=10, sync=sync)
+        if parallel != "data":
+            self.job = ProseJob(lab.folder, parallel, steps=self.job.steps // 2)
         self.pcs = [lab.machine(name) for name in "abc"]
         self.nodes = {}
         self.start_everything()

@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -19,13 +20,15 @@ class Prose(Text):
         return GPT(3, 10, 2, self.context, self.dropout)
 
     def loss(self, model, batch):
-        if torch.is_grad_enabled():
-            controls.hang_at("hang")
+        if Path("steps.log").exists():  # a first step gets minutes
+            controls.hang_at("hang") if torch.is_grad_enabled() else controls.die_at("evaluation")
         return super().loss(model, batch)
 
 
 def install():
+    from rdzv.checkpoint.part_archive import PartArchive
     from rdzv.checkpoint.snapshot import Snapshot
+    from rdzv.membership.space import Space
     from rdzv.replica.sharded_step import ShardedSteps
 
     def before_commit(*_):
@@ -38,6 +41,8 @@ def install():
                 log.write(f"{number} {steps._group.size} {os.getpid()} {time.time()}\n")
 
     controls._wrap(ShardedSteps, "end", before_commit, after_commit)
+    controls._wrap(Space, "exchange", after=lambda *_: controls.die_at("regroup"))
+    controls._wrap(PartArchive, "read", after=lambda *_: controls.die_at("heal"))
     controls._wrap(Snapshot, "write", after=lambda *_: controls.die_at("save"))
 
 

@@ -113,6 +113,7 @@ class TreeTrainer:
     def _grow(self, team: rdzv.Team, order: Order | None) -> None:
         forest, grower = Forest(self._empty), None
         scores: Scores = {}
+        first_round = team.steps_done + 1
         with ExitStack() as running:
             for step in team.steps({"model": forest}):
                 started = time.perf_counter()
@@ -121,12 +122,13 @@ class TreeTrainer:
                     booster = base64.b64encode(forest.stored.booster).decode()
                     grower = running.enter_context(Grower(team, order.model_copy(update=rest | {"booster": booster})))
                     forest.get_booster = grower.booster if team.rank == 0 else bytes  # all have the same trees
-                    team.log("config", OmegaConf.to_yaml(self._config.model_dump()))
                 if grower and not (step.is_evaluation and scores):
                     scores = grower.next_scores()
                 if grower:
                     step.measure(*scores["val" if step.is_evaluation else "train"])
                 if step.commit() and not step.is_evaluation:
+                    if step.number == first_round:
+                        team.log("config", OmegaConf.to_yaml(self._config.model_dump()))
                     self._stalls = 0
                     self._progress.advance(step, self._table.rows, time.perf_counter() - started, team)
 

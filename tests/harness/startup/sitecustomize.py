@@ -9,7 +9,8 @@ import lean_torch
 
 gc.set_threshold(1_000_000)  # there is no garbage to collect
 atexit.register(gc.freeze)
-lean_torch.install()
+if "RDZV_TEST_WHOLE_TORCH" not in os.environ:
+    lean_torch.install()
 if sys.platform == "win32" and "WINEPREFIX" in os.environ:
     import wine_imports
 
