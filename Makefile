@@ -46,5 +46,5 @@ format: $(INSTALLED) ## Format the code and sort its imports
 chaos: $(INSTALLED) ## Run 200 random faults on a LAN of network namespaces (Linux, root)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(INSTALLED) ## Measure recovery, checkpoints, etcd's load and speed, each beside a peer (Linux, root)
+bench: $(INSTALLED) ## Measure recovery, checkpoints, etcd's load, speed and memory, each beside a peer (Linux, root)
 	$(BIN)/python -m bench $(ARGS)

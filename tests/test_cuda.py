@@ -13,6 +13,7 @@ from rdzv.group.staging import Staged
 from tests.harness.lab import WORKLOAD
 from tests.workload.checker import check, curves
 from tests.workload.job import Job, full_speed, trains
+from tests.workload.prose import ProseJob, check_alike
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
 
@@ -93,3 +94,14 @@ def test_no_micro_batch_waits_for_the_card(train_here, monkeypatch):
         assert "has finished" in train_here(*TEXT)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fsdp", "pipeline", "tensor"])
+def test_a_divided_model_trains_as_a_whole_one_on_the_cpu(lab, train_here, mode):
+    """Over NCCL if there are two cards, and else over staged Gloo."""
+    lab.serve()
+    job = ProseJob(lab.folder, mode, steps=8)
+    job.start(lab.machine("pc"), "trainer.device=cuda", pace=0, nnodes=1, flags=["--nproc_per_node=2"]).wait()
+    train_here(*job.but(parallel="data").overrides(), "trainer.device=cpu")
+    check_alike(lab.mac.run_folder(), Path("outputs/runs/it"))

@@ -8,12 +8,12 @@ PACE = 0.15
 
 
 class Cluster:
-    def __init__(self, lab, faults, sync, slowdown=1):
+    def __init__(self, lab, faults, sync, parallel, slowdown=1):
         self.lab = lab
         self.pace = PACE * slowdown
         self.job = Job(steps=(500 + 30 * faults) // slowdown, eval_every=10, sync=sync)
         if parallel != "data":
-            self.job = ProseJob(lab.folder, parallel, steps=self.job.steps // 2)
+            self.job = ProseJob(lab.folder, parallel, steps=self.job.steps // 3)
         self.pcs = [lab.machine(name) for name in "abc"]
         self.nodes = {}
         self.start_everything()

@@ -13,7 +13,7 @@ from tests.workload.prose import check_alike
 def play(lab, names, seed, sync="exact", parallel="data", slowdown=1):
     """With a `slowdown`, the run lasts as long in fewer steps."""
     random = Random(seed)
-    cluster = Cluster(lab, len(names), sync, slowdown)
+    cluster = Cluster(lab, len(names), sync, parallel, slowdown)
     for name in names:
         victim, other = random.sample(cluster.working(at_least=2), 2)
         time.sleep(random.uniform(0, 0.2 * slowdown))  # so that it strikes anywhere in a step
