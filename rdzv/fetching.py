@@ -65,8 +65,7 @@ def _hub() -> Hub | None:
     """Without torchrun, that of the coordinator which this machine used last."""
     launch = Launch.inherited()
     etcd = Etcd(launch.access if launch else discover(given_access(None), may_ask=True))
-    has_hub = patiently(etcd.has_hub) if launch else etcd.has_hub()
-    return Hub(etcd.access, etcd.endpoint) if has_hub else None
+    return patiently(partial(Hub.beside, etcd)) if launch else Hub.beside(etcd)
 
 
 def _insisting(fetch: Callable[[], Result]) -> Result:

@@ -44,6 +44,8 @@ def assemble(folder: RunFolder, manifest: Manifest, keep: int) -> bool:
         with shelf.scratch() as scratch:
             try:
                 _join(sources, scratch)
+            except FileNotFoundError:  # a newer part has just taken the place of one
+                return False
             except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
                 raise Damaged(f"the parts of {manifest.name} do not fit together") from error
             shelf.commit(scratch, manifest.model_copy(update={"part": None, "files": describe_files(scratch)}), keep)

@@ -32,7 +32,7 @@ class Coordinator:
 
     def __init__(self, endpoint: str | None = None, *, directory: str | Path = "outputs", rdzv_conf: str = "") -> None:
         self._etcd = Etcd(discover(given_access(endpoint, rdzv_conf), may_ask=True))
-        self._hub = Hub(self._etcd.access, self._etcd.endpoint) if self._etcd.has_hub() else None
+        self._hub = Hub.beside(self._etcd)
         self._directory = Path(directory).expanduser()
         self._process: subprocess.Popen[bytes] | None = None
 

@@ -66,7 +66,7 @@ class _Visit:
         if any(check.state == "failed" for check in of_etcd):
             return
         self.stage = "hub"
-        hub = Hub(etcd.access, etcd.endpoint) if etcd.has_hub() else None
+        hub = Hub.beside(etcd)
         greeting = hub.greet() if hub else None
         yield from hub_checks(hub.endpoint if hub else etcd.endpoint, greeting)
         self.stage = "address"

@@ -20,6 +20,7 @@ from rdzv.checkpoint.manifest import Damaged, File, FileName, Manifest
 from rdzv.console import say
 from rdzv.curves.records import Batch, local_clock
 from rdzv.errors import RdzvError
+from rdzv.etcd import Etcd
 from rdzv.hub.messages import (
     CHUNK_BYTES,
     LISTING,
@@ -45,6 +46,11 @@ class Hub:
         self.endpoint = _beside(etcd)
         self._clock_offset = local_clock() - time.time()
         self._sender = secrets.token_hex(6)
+
+    @staticmethod
+    def beside(etcd: Etcd) -> "Hub | None":
+        """None for an etcd that `rdzv serve` did not start."""
+        return Hub(etcd.access, etcd.endpoint) if etcd.has_hub() else None
 
     def greet(self) -> Greeting:
         greeting = Greeting.model_validate_json(self._request("GET", "health", CONNECT_SECONDS).data)

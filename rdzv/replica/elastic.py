@@ -39,9 +39,8 @@ class ElasticCluster(Cluster):
         self.rdzv_id = None if launch.rdzv_id == DEFAULT_ID else launch.rdzv_id
         etcd = Etcd(launch.access)
         self._board = patiently(lambda: Board(etcd, launch.rdzv_id))
-        if patiently(etcd.has_hub):
-            self.hub = Hub(launch.access, etcd.endpoint)
-        else:
+        self.hub = patiently(partial(Hub.beside, etcd))
+        if not self.hub:
             say("No hub, as `rdzv serve` did not start this etcd: checkpoints and curves stay on the nodes.")
         # With a hub, its checkpoint tells whether an earlier run is complete. The user may have removed that run.
         earlier = self._board.view("workers").generation

@@ -147,7 +147,7 @@ class Handler(RendezvousHandler):
     def _connect(self) -> tuple[Board, Presence]:
         access = discover(self._launch.access, may_ask=True)
         etcd = Etcd(access)
-        hub = Hub(access, etcd.endpoint) if etcd.has_hub() else None
+        hub = Hub.beside(etcd)
         presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
         board = Board(etcd, self._launch.rdzv_id)
         presence.stand_by()

@@ -47,6 +47,10 @@ class Engine(ABC):
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
         """This worker's part of the model, with the first weights."""
 
+    def must_match(self) -> dict[str, str]:
+        """What a node is turned away for, besides the run's settings."""
+        return {}
+
     def refusal(self, why: str) -> rdzv.RdzvError:
         return rdzv.RdzvError(
             f"parallel={self.mode} cannot be used: {why} docs/large-models.md says what each mode needs."

@@ -1,6 +1,7 @@
 """The loop for `parallel=fsdp`, `pipeline` and `tensor`. `rdzv.Team` has it divide the model anew at each regroup."""
 
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -30,8 +31,9 @@ class ShardedTrainer(Preparation):
         require(not config.trainer.compile, "trainer.compile", "true", only_data)
         super().__init__(config)
         self.blueprint = Blueprint(config, self.task)
-        self.settings = self.settings_for(self.blueprint.first_weights)
         self.engine = ENGINES[config.parallel.mode](self, self.blueprint)
+        settings = self.settings_for(self.blueprint.first_weights)
+        self.settings = replace(settings, adjustable={**settings.adjustable, **self.engine.must_match()})
 
     def run(self) -> None:
         for loader in self.loaders:

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from functools import partial
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
@@ -22,6 +23,12 @@ class TensorParallel(CuttingEngine):
         for pattern in plan:
             if not any(fnmatchcase(name, pattern) for name, _ in blueprint.model.named_modules()):
                 raise self.refusal(f"tensor_plan names {pattern}, which is no module of the model.")
+
+    def must_match(self) -> dict[str, str]:
+        """Each worker computes the uncut layers, and their dropout, for itself. Unlike cards would disagree."""
+        device = self.hardware.device
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return {"the device (parallel=tensor needs like ones)": f"{card} in {self.hardware.precision}"}
 
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
         mesh, device = self.mesh(team), self.hardware.device
