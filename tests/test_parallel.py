@@ -67,7 +67,7 @@ def test_a_run_grows_from_two_workers_to_three_loses_one_and_changes_its_mode(la
 
 
 @pytest.mark.slow
-def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_death_in_a_save(lan, train_here, prose):
+def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_hang_and_a_death(lan, train_here, prose):
     """With dropout, which must not depend on where the layers are cut."""
     lan.serve()
     a, b = map(lan.machine, "ab")
@@ -75,11 +75,14 @@ def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_de
     job, dropout, small = prose.but(parallel="pipeline", steps=10), "task.dropout=0.2", "parallel.memory_gb=0.00022"
     first = job.start(a, dropout, small, pace=0)
     assert first.expect(r"does not fit: its 5 layers need (\S+) GB.*\nWaiting for more nodes")[1] == "0.000286"
-    arm(b, "save")
+    arm(b, "hang")
     second = job.start(b, dropout, small, pace=0, flags=["--max-restarts=1"])
+    first.expect("b hangs in its own code")
+    arm(b, "save")
+    (b.folder / "release").write_text("yes")
     assert "TRAP save" in second.wait()
     assert "Using the relay" in first.wait()
-    assert [each.step for each in commits(a)].count(1) == 2
+    assert [each.step for each in commits(a)].count(1) == 3
     train_here(*job.overrides(), dropout)
     check_alike(run := lan.mac.run_folder(), Path("outputs/runs/it"))
     assert not [*run.glob("parts/*/*"), *a.run_folder().glob("parts/*/*")]

@@ -239,6 +239,7 @@ class Team(Participant):
         def commit(tally: Tally) -> dict[str, float] | None:
             if self._outcome:
                 raise RdzvError("Call step.commit() once for each step.")
+            self._watchdog.made_progress()
             news = self._news() | (News.SENDING if self._archive.is_sending else News.NONE)
             with self._watchdog.paused():
                 self._outcome = steps.end(step.number, is_evaluation, tally, news)
