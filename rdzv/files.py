@@ -10,10 +10,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+REMEMBERED_FROM_BYTES = 256 << 20
+
+_hashes: dict[tuple[int, ...], str] = {}
+
 
 def sha256_of(path: Path) -> str:
+    """A large file is read again only if it has changed: each regroup asks for a checkpoint of many gigabytes."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        status = os.fstat(file.fileno())
+        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        found = _hashes.get(key) or hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size >= REMEMBERED_FROM_BYTES:
+        _hashes[key] = found
+    return found
 
 
 def flush_to_disk(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch import nn
 import rdzv
 from rdzv.checkpoint.export import export
 from rdzv.layout import RunFolder
-from tests.harness.lab import MAIN, ROOT
+from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.harness.processes import until
 from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
@@ -103,6 +104,32 @@ def test_fsdp_takes_tied_frozen_and_rare_parameters_on_one_machine_without_a_coo
     torch.testing.assert_close(newest(pc.run_folder())[1], newest(Path("outputs/runs/it"))[1], rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
+def test_what_only_several_workers_can_show_of_a_model(lab):
+    pc = lab.machine("pc")
+    command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", WORKLOAD / "awkward.py"
+    output = pc.start(*command).wait()
+    assert "uneven: trained" in output
+    assert re.search("heads: The task's tensor_plan does not work on 2 workers: .*shape", output)
+    assert "skips: parallel=fsdp cannot be used: every pass must run the same layers" in output
+
+
+def test_a_job_that_leaves_its_loop_is_saved_there(tmp_path):
+    def job(team):
+        torch.distributed.barrier()
+        with pytest.raises(rdzv.RdzvError, match="lacks that operation"):
+            torch.distributed.all_gather([torch.ones(1)], torch.ones(1))
+        for step in team.steps({"model": model}):
+            step.backward(model.weight.sum())
+            if step.commit() and step.number == 3:
+                break
+
+    model = nn.Linear(1, 1)
+    with rdzv.Team(model, rdzv.Settings(steps=9, run="it", directory=tmp_path), torch.device("cpu")) as team:
+        team.work(job)
+    assert newest(tmp_path / "runs/it")[0].position.step == 3
+
+
 def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):
     job = Job(steps=6, eval_every=3)
     train_here(*job.overrides(), "run=it")
@@ -141,7 +168,7 @@ class Odd:
 
     def build_model(self):
         model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
-        if self.fault == "tied":
+        if self.fault in ("tied", "alike", "unalike"):
             model[2].weight = model[0].weight
         if self.fault == "scalar":
             model[0].gain = nn.Parameter(torch.tensor(1.0))
@@ -157,7 +184,24 @@ class Odd:
         return output.mean() + (next(model.parameters()).sum() if self.fault == "penalty" else 0), {}
 
     def tensor_plan(self, model):
-        return {"nowhere": None} if self.fault == "plan" else {}
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.parallel import ColwiseParallel
+
+        style = ColwiseParallel(output_layouts=Replicate())
+        return {"plan": {"*.0": style}, "alike": {"[02]": style}, "unalike": {"0": style}}.get(self.fault, {})
+
+
+@pytest.fixture
+def train_odd(train_here):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/odd.yaml").write_text(f"_target_: {__name__}.Odd\nfault: null")
+    return partial(train_here, "--config-dir=conf", "task=odd")
+
+
+def test_tied_parameters_that_are_cut_alike_stay_tied(train_odd):
+    for mode in ("tensor", "data"):
+        train_odd("task.fault=alike", "trainer.precision=fp64", f"parallel={mode}", f"run={mode}")
+    check_alike(Path("outputs/runs/tensor"), Path("outputs/runs/data"))
 
 
 @pytest.mark.parametrize(
@@ -174,14 +218,14 @@ class Odd:
         ("parallel=fsdp sync=half", "sync=half: it works with parallel=data only"),
         ("parallel=fsdp trainer.compile=true", "parallel=data only"),
         ("parallel=tensor", "no method tensor_plan"),
-        ("parallel=tensor task.fault=plan", "names nowhere"),
+        ("parallel=tensor task.fault=plan", r"names \*.0, which is no module"),
+        ("parallel=tensor task.fault=unalike", "0.weight and 2.weight are tied"),
+        ("parallel=tensor task.fault=alike parallel.memory_gb=1e-7", "does not fit"),
     ],
 )
-def test_what_cannot_be_divided_is_refused_at_the_start(train_here, overrides, message):
-    Path("conf/task").mkdir(parents=True)
-    Path("conf/task/odd.yaml").write_text(f"_target_: {__name__}.Odd\nfault: null")
+def test_what_cannot_be_divided_is_refused_at_the_start(train_odd, overrides, message):
     with pytest.raises(rdzv.RdzvError, match=message):
-        train_here("--config-dir=conf", "task=odd", *overrides.split())
+        train_odd(*overrides.split())
     assert not list(Path().glob("outputs/runs/*/checkpoints/*"))
 
 

@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tests.workload.run import saved_step
 from tests.workload.tables import write_fashion
 from train import predict, trees
 from train.boosting.grower import Order, shard
+from train.boosting.remote import Grower
 from train.hydra_app import run_with_hydra
 
 each_library = pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
@@ -144,12 +146,30 @@ def test_classes_are_predicted_by_name(trees_here, library, monkeypatch, target,
         ("data.target=price trees=catboost", "Choose from: lightgbm, xgboost"),
         ("data.target=price +trees.num_leafs=3", "Unknown parameter: num_leafs"),
         ("data.target=price trees.learning_rate=-1", "lightgbm cannot start: .*learning_rate"),
+        ("data.target=price +trees.n_estimators=10", "trainer.steps counts the rounds"),
+        ("data.target=town trees=xgboost +trees.objective=multi:softmax", "for classes it is fixed"),
         ("data.target=price trees=xgboost +trees.depht=3", "depht.* not used"),
     ],
 )
 def test_mistakes_are_explained(trees_here, overrides, message):
     with pytest.raises(rdzv.RdzvError, match=message):
         trees_here("data.path=homes.csv", *overrides.split())
+
+
+def test_a_library_that_hangs_is_started_again(trees_here, monkeypatch):
+    next_scores, frozen = Grower.next_scores, []
+
+    def freezing_once(grower):
+        if grower._next_order == "round" and not frozen:
+            frozen.append(grower._process.send_signal(signal.SIGSTOP))
+            grower._deadline = 0.2
+        return next_scores(grower)
+
+    monkeypatch.setattr(Grower, "next_scores", freezing_once)
+    output = trees_here("data.path=homes.csv", "data.target=price", "trainer.steps=3")
+    assert re.search(
+        "(?s)Regrouping after step 1: lightgbm has stopped .it has been at one round.*has finished", output
+    )
 
 
 def test_a_missing_library_is_named_with_the_command_that_installs_it(trees_here, monkeypatch):

@@ -20,11 +20,12 @@ def main() -> None:
     parser.add_argument("trees", help="a file from `rdzv export`, or a run's name")
     parser.add_argument("table", help="a CSV or Parquet file with the columns of the training data")
     parser.add_argument("output", type=Path, help="a CSV file that does not exist yet")
+    parser.add_argument("--dir", default="outputs", help="the run's output_dir")
     parser.add_argument("--decimal", choices=".,", help="as data.decimal")
     parser.add_argument("--encoding", help="as data.encoding")
     arguments = parser.parse_args()
 
-    stored = read_stored(arguments.trees)
+    stored = read_stored(arguments.trees, arguments.dir)
     require_installed(stored.library)
     from train.boosting.table import Columns, read_features
 

@@ -2,9 +2,10 @@
 
 import json
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from math import prod
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock
 
 from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Damaged, Manifest, Part, describe_files
-from rdzv.checkpoint.shelf import Shelf
+from rdzv.checkpoint.shelf import ABANDONED_AFTER_SECONDS, Shelf
 from rdzv.checkpoint.tensor_file import Entry, header_for, read_header
 from rdzv.console import say
 from rdzv.layout import RunFolder
@@ -59,7 +60,9 @@ def discard_parts(folder: RunFolder, whole: Manifest, but_for_shelves_of: str = 
         for shelf in part_shelves(folder):
             shelf.remove([each for each in shelf.manifests() if each.position.order <= whole.position.order])
             if not shelf.manifests() and shelf.folder.name.partition("-")[0] != but_for_shelves_of:
-                shutil.rmtree(shelf.folder, ignore_errors=True)
+                with suppress(OSError):  # a part may be arriving in it
+                    is_abandoned = time.time() - shelf.folder.stat().st_mtime > ABANDONED_AFTER_SECONDS
+                    shutil.rmtree(shelf.folder) if is_abandoned else shelf.folder.rmdir()
 
 
 def _join(sources: Sequence[Path], target: Path) -> None:

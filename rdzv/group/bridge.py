@@ -84,6 +84,14 @@ class _Bridge(NamedGroup):
     allgather_into_tensor_coalesced: Any = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced: Any = reduce_scatter_single_coalesced
 
+    def barrier(self, *_: Any, **__: Any) -> dist.Work:
+        return self.allreduce([torch.zeros(1, device="cpu")])
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise RdzvError("A Team's process group lacks that operation. docs/own-loop.md lists those that it has.")
+
+    allgather = gather = scatter = reduce = reduce_scatter = alltoall = alltoall_base = all_to_all_single = _refuse
+
     def send(self, tensors: list[torch.Tensor], target: int, tag: int) -> dist.Work:
         return self._pending(lambda: self._group.send(tensors[0].detach().contiguous(), target))
 

@@ -33,18 +33,7 @@ Result = TypeVar("Result")
 
 
 class Team(Participant):
-    """When a worker comes or goes, the job is divided anew, and goes on from the last checkpoint.
-
-    def work(team):                                      # once for each generation
-        model, optimizer = shard_among(team.size)        # torch's default process group is the team
-        for step in team.steps({"model": model, "optimizer": optimizer}):
-            step.backward(loss_of(model, step.number))
-            if step.commit():
-                optimizer.step()
-
-    with Team(whole_model, Settings(steps=1000), device) as team:
-        team.work(work)
-    """
+    """When a worker comes or goes, the job is divided anew, and goes on from the last checkpoint."""
 
     _archive_type = PartArchive
 
@@ -57,7 +46,10 @@ class Team(Participant):
         self._resumes_from = 0
         self._has_worked = False
         self._steps: ShardedSteps | None = None
-        self._next_group: Callable[[], Group | None] | None = None  # None: the job has ended the loop itself
+        self._shards: Shards | None = None
+        self._outcome: Outcome | None = None  # of the present step, once it is committed
+        self._generation_is_over = False
+        self._has_successor = False  # a group with newcomers, which has formed behind the present one
 
     @property
     def rank(self) -> int:
@@ -88,20 +80,20 @@ class Team(Participant):
 
     def work(self, job: Callable[["Team"], None]) -> None:
         """Call `job` for each generation, until the run is complete. A lost worker ends the call with an exception."""
-        self._next_group = None if self._is_stored and not self._cluster.must_meet() else self._cluster.next_group
-        while next_group := self._next_group:
+        goes_on = not self._is_stored or self._cluster.must_meet()
+        while goes_on:
             if self._leave:
                 raise self._leave.exit()
-            self._next_group = self._cluster.next_group
             if self._cluster.has_ended():
                 self._go_to(self._archive.newest_whole())
                 break
+            next_group = self._cluster.take_successor if self._has_successor else self._cluster.next_group
+            self._has_successor = False
             with self._regrouping_on_a_fault():
                 self._group = next_group()
-                if self._group:
-                    self._work_in(self._group, job)
+                goes_on = not self._group or self._work_in(self._group, job)
             self._leave_group()
-            self._steps = None
+            self._shards = self._steps = None
             gc.collect()  # the old shards lie in reference cycles, and the new ones need their room
         if self._is_stored or self._cluster.has_ended():
             if not self._storage.deliver(give_up=self._leave.is_urgent):
@@ -110,11 +102,11 @@ class Team(Participant):
 
     def steps(self, state: Mapping[str, Stateful]) -> Iterator[Step]:
         """Load this worker's part of the last checkpoint into `state`, and give this generation's steps."""
-        shards = Shards(state)
+        shards = self._shards = Shards(state)
         shards.capture()  # what cannot be saved is better found now than after an hour
         self._load(shards)
         self._steps = ShardedSteps(shards, self._present, self._settings.loss_scaling)
-        return self._each_step(shards, self._steps)
+        return self._each_step(self._steps)
 
     def clip_gradients(self, most_norm: float) -> None:
         """After a commit: bring the norm of all workers' gradients together down to this."""
@@ -126,7 +118,7 @@ class Team(Participant):
         if not self._cluster.has_room(self.nodes):
             raise RdzvError(reason)
         waiting = Waiting(quiet_seconds=0)
-        while not self._moves_on(Outcome(None, list(map(News, self.gather(self._news()))), []), save=lambda: None):
+        while not self._moves_on(Outcome(None, list(map(News, self.gather(self._news()))), [])):
             waiting.because(f"{reason}\nWaiting for more nodes.")
             time.sleep(LOOK_FOR_NEWCOMERS_SECONDS)
 
@@ -164,25 +156,30 @@ class Team(Participant):
         self._checkpoint, self._reached = checkpoint, checkpoint.position if checkpoint else Position()
         self._storage.saved, self._resumes_from = self._reached.order, self._reached.step
 
-    def _work_in(self, group: Group, job: Callable[["Team"], None]) -> None:
+    def _work_in(self, group: Group, job: Callable[["Team"], None]) -> bool:
+        """Whether there is work for another generation."""
         if group.node_count > 1 and not self._cluster.hub:
             raise RdzvError(
                 "On several nodes, this job needs the hub of `make etcd`, which joins the parts of its checkpoints. "
                 "Start that, and give its address to --rdzv_backend=etcd."
             )
         self._meet(group)
-        if not self._is_stored:
-            self._next_group, self._has_worked = None, True
-            try:
-                with lent_to_torch(group, self._watchdog.paused):
-                    job(self)
-            except GenerationBroken:
-                self._next_group = self._cluster.next_group
-                raise
-            finally:
-                self._watchdog.begin(None)
         if self._is_stored:
-            self._next_group = None
+            return False
+        self._has_worked, self._generation_is_over = True, False
+        try:
+            with lent_to_torch(group, self._watchdog.paused):
+                job(self)
+        finally:
+            self._watchdog.begin(None)
+        if not self._generation_is_over:  # the job has ended its loop itself
+            self._save()
+            self._resumes_from = self.steps_done
+        return self._generation_is_over and not self._is_stored
+
+    def _save(self) -> None:
+        if self._shards:
+            self._storage.save(self._shards, self._reached)
 
     def _meet(self, group: Group) -> None:
         """Agree on the newest whole checkpoint, once everyone's parts have arrived."""
@@ -208,10 +205,7 @@ class Team(Participant):
                 raise GenerationBroken(str(damage)) from damage
             self._archive.warn_of_changed_code(checkpoint)
 
-    def _each_step(self, shards: Shards, steps: ShardedSteps) -> Iterator[Step]:
-        def save() -> None:
-            self._storage.save(shards, self._reached)
-
+    def _each_step(self, steps: ShardedSteps) -> Iterator[Step]:
         while not self._is_final(self._reached):
             yield self._begin_step(steps)
             self._watchdog.made_progress()
@@ -220,21 +214,22 @@ class Team(Participant):
                 raise RdzvError("The loop must call step.commit() for each step.")
             if self._is_final(self._reached):
                 break
-            if self._moves_on(outcome, save):
+            if self._moves_on(outcome):
                 return
             is_wanted = outcome.anyone(News.SAVE) or (self._keeps_best and self._reached.is_best)
             # Were one worker to fall a checkpoint behind the others, no set of parts might ever be complete.
             if is_wanted and not outcome.anyone(News.SENDING) and not self._evaluation_is_due(self._reached):
-                save()
-        save()
+                self._save()
+        self._save()
         self._meet(self._present)
+        self._generation_is_over = True
         if not self._is_stored:
             problem = self._archive.write_error or "A part of the last checkpoint could not be stored"
             raise RdzvError(f"{problem}. Make room on each machine; the same command then resumes the run.")
 
     def _begin_step(self, steps: ShardedSteps) -> Step:
         is_evaluation = self._evaluation_is_due(self._reached)
-        self._outcome: Outcome | None = None
+        self._outcome = None
 
         def commit(tally: Tally) -> dict[str, float] | None:
             if self._outcome:
@@ -245,7 +240,8 @@ class Team(Participant):
                 self._outcome = steps.end(step.number, is_evaluation, tally, news)
             if (metrics := self._outcome.metrics) is not None:
                 self._reached = self._reached.after(metrics if is_evaluation else None)
-                self._record(step, metrics, tally.weight, self._outcome.weight)
+                weight = self._outcome.weight
+                self._record(step, metrics, weight / self.size, weight)  # whoever measured it, all have worked on it
             return metrics
 
         number, share = self.steps_done + (0 if is_evaluation else 1), Share(self.rank, (Pace(1),) * self.size)
@@ -254,12 +250,12 @@ class Team(Participant):
         self._watchdog.begin("evaluating" if is_evaluation else "training")
         return step
 
-    def _moves_on(self, outcome: Outcome, save: Callable[[], None]) -> bool:
+    def _moves_on(self, outcome: Outcome) -> bool:
         """Whether the news ends this generation. If so, the next one loses no step."""
         disbands = outcome.anyone(News.REGROUP | News.LEAVING)
         if not (disbands or outcome.everyone(News.HAS_SUCCESSOR)):
             return False
-        save()
+        self._save()
         self._archive.hurry = True
         if News.LEAVING in outcome.news[self.rank]:
             self._storage.deliver_before_leaving(self._leave.is_urgent)
@@ -267,5 +263,5 @@ class Team(Participant):
             with suppress(GenerationBroken):
                 self._present.gather(None)
                 self._resumes_from, self._others_go_on = self.steps_done, outcome.is_left_behind(self.rank)
-        self._next_group = self._cluster.next_group if disbands else self._cluster.take_successor
+        self._generation_is_over, self._has_successor = True, not disbands
         return True

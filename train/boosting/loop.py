@@ -35,6 +35,8 @@ FEWEST_ROWS = 10  # of each part, for each worker
 def train_trees(config: TreesConfig) -> None:
     with _table_folder() as folder:
         table = read_table(config.data, Path(folder))
+        if table.columns.classes and "objective" in config.parameters:
+            raise rdzv.RdzvError("trees.objective: for classes it is fixed, as the metrics need each one's chance.")
         forest = Forest(Stored(config.library, table.columns.model_dump_json(), b""))
         team = rdzv.Team(forest, _settings(config, table), torch.device("cpu"), keeps_best=False)
         with team, Progress(config.trainer.steps) as progress:
@@ -94,15 +96,14 @@ class TreeTrainer:
                 self._compare(team, order)
             self._grow(team, order if order.size > 1 or team.rank == 0 else None)
         except Stalled as error:
-            if order.size == 1:
-                raise rdzv.RdzvError(f"{order.library} has stopped: {error}") from error
             self._stalls += 1
+            if order.size == 1 and self._stalls >= MOST_STALLS:
+                raise rdzv.RdzvError(f"{order.library} keeps stopping: {error}") from error
             team.regroup(f"{order.library} has stopped ({str(error).strip().splitlines()[0][:200]})")
 
     def _obstacle(self, team: rdzv.Team) -> str:
         held_out = self._config.data.validation
         if max(team.gather(self._stalls)) >= MOST_STALLS:
-            self._stalls = 0
             return f"{self._config.library} keeps failing on several workers"
         if team.address is None:
             return f"{self._config.library} needs direct connections, and cannot use the relay. See `rdzv doctor`"
@@ -138,7 +139,7 @@ class TreeTrainer:
         own = [self._seconds_a_round(team, self._order), socket.gethostname()] if is_first_on_node else None
         alone, name = min(filter(None, team.gather(own)))
         together = max(team.gather(self._seconds_a_round(team, order)))
-        verdict = "The cluster wins" if together < alone else f"{name} alone wins, so stop the other nodes"
+        verdict = "The cluster wins" if together < alone else f"{name} alone wins, so run one worker there"
         rdzv.say(
             f"{verdict}: a round takes {together * 1e3:.1f} ms on {team.size} workers, and {alone * 1e3:.1f} ms on "
             f"{name} alone. The cluster is {alone / together:.2f} times as fast."

@@ -34,9 +34,9 @@ class Stored(NamedTuple):
 _NAMES = (*Stored._fields, "format_version")
 
 
-def read_stored(source: str) -> Stored:
+def read_stored(source: str, directory: str) -> Stored:
     """Those of a run, or of a file from `rdzv export`."""
-    path = Path(source).expanduser() if source.endswith(".safetensors") else rdzv.fetch_weights(source)
+    path = Path(source).expanduser() if source.endswith(".safetensors") else rdzv.fetch_weights(source, directory)
     try:
         with safe_open(path, "np") as file:
             if not set(_NAMES) <= set(file.keys()):

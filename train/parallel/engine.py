@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 import rdzv
 from train.loader import Loader
@@ -22,7 +23,7 @@ Compute = Callable[[rdzv.Step, Loader], None]
 
 
 class DoesNotFit(Exception):
-    """Every worker raises it alike."""
+    """The model cannot be divided among these workers. Every one of them raises it alike."""
 
 
 class Engine(ABC):
@@ -58,7 +59,8 @@ class Engine(ABC):
 
     def training_bytes(self, parameters: Iterable[nn.Parameter]) -> int:
         """Of the weights, their gradients and the optimizer's state."""
-        return sum(each.nbytes * (2 + self._full_states if each.requires_grad else 1) for each in parameters)
+        held = (each.to_local() if isinstance(each, DTensor) else each for each in parameters)
+        return sum(each.nbytes * (2 + self._full_states if each.requires_grad else 1) for each in held)
 
     def capacities(self, team: rdzv.Team) -> list[Capacity]:
         return [Capacity(*each) for each in team.gather(self.capacity)]
@@ -82,13 +84,15 @@ class CuttingEngine(Engine):
         if self._has_other_states:
             raise self.refusal("this optimizer's state cannot be cut as its parameters are. Use parallel=pipeline.")
 
-    def mesh(self, team: rdzv.Team) -> DeviceMesh:
-        need = self.training_bytes(self.blueprint.model.parameters()) / team.size
-        if need > (least := min(self.capacities(team), key=lambda each: each.memory)).memory:
-            raise DoesNotFit(
-                f"The model does not fit: with {team.size} of them, each worker needs {gigabytes(need)}, "
-                f"and {least.name} has {gigabytes(least.memory)}."
-            )
+    def require_room(self, team: rdzv.Team, own_bytes: float) -> None:
+        for need, worker in zip(team.gather(own_bytes), self.capacities(team), strict=True):
+            if need > worker.memory:
+                raise DoesNotFit(
+                    f"The model does not fit: as one of {team.size}, {worker.name} needs {gigabytes(need)}, "
+                    f"and has {gigabytes(worker.memory)}."
+                )
+
+    def mesh(self) -> DeviceMesh:
         assert dist.group.WORLD
         # DTensor's caches would take a mesh of the same name for this one, and with it an earlier group.
         return DeviceMesh.from_group(

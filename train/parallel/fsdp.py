@@ -24,14 +24,26 @@ class Fsdp(CuttingEngine):
                 raise self.refusal(f"the parameter {name} has no dimension to cut along. Give it the shape (1,).")
 
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
-        mesh = self.mesh(team)
+        self.require_room(team, self.training_bytes(self.blueprint.model.parameters()) / team.size)
         model = self.blueprint.copy(lambda each: each if isinstance(each, nn.Parameter) else each.clone())
-        uses = _uses(model)
+        uses, mesh = _uses(model), self.mesh()
+        # A parameter that is tied to one outside its layer is left to the model as a whole.
+        layers = [each for each in _layers(model) if _uses(each).items() <= uses.items()]
+        names = {module: name for name, module in model.named_modules()}
         with self.blueprint.on_disk:
-            # A parameter that is tied to one outside its layer is left to the model as a whole.
-            for unit in [each for each in _layers(model) if _uses(each).items() <= uses.items()] + [model]:
+            for unit in [*layers, model]:
                 _sum_gradients(fully_shard(unit, mesh=mesh, reshard_after_forward=True))
+        for layer in layers:
+            layer.register_forward_pre_hook(partial(self._keep_in_step, team, names[layer]), prepend=True)
+        model.register_forward_hook(partial(self._keep_in_step, team, "the end"))
         return model, partial(self._compute, model, team.size)
+
+    def _keep_in_step(self, team: rdzv.Team, place: str, *_: Any) -> None:
+        """Workers that gathered different layers would hang, abort, or mix the layers up."""
+        if len(places := set(team.gather(place))) > 1:
+            raise self.refusal(
+                f"every pass must run the same layers, but the workers are at {' and '.join(sorted(places))}."
+            )
 
     def _compute(self, model: nn.Module, workers: int, step: rdzv.Step, loader: Loader) -> None:
         if step.is_evaluation:

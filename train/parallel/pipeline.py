@@ -31,7 +31,9 @@ class Pipeline(Engine):
         self.skeleton = blueprint.copy(lambda each: each.to("meta"))
         self.meta_layers = layers = list(self.task.pipeline_layers(self.skeleton))
         if not layers:
-            raise self.refusal("the model is no nn.Sequential, and the task has no method pipeline_layers.")
+            raise self.refusal(
+                "the task has no method pipeline_layers, which only a plain nn.Sequential can do without."
+            )
         uses = Counter(id(parameter) for layer in layers for parameter in layer.parameters())
         for name, parameter in self.skeleton.named_parameters():
             if (count := uses[id(parameter)]) != 1:
