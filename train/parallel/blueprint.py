@@ -69,11 +69,14 @@ class _Disk(TorchFunctionMode):
                 file.madvise(mmap.MADV_DONTNEED)
         return result
 
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._addresses
+
     def take(self, parameter: nn.Parameter | None, dtype: torch.dtype | None = None) -> None:
         if parameter is None or nn.parameter.is_lazy(parameter) or parameter.is_meta or not parameter.numel():
             return
         dtype = dtype or parameter.dtype
-        if parameter.data_ptr() in self._addresses and dtype == parameter.dtype and parameter.is_contiguous():
+        if self.holds(parameter) and dtype == parameter.dtype and parameter.is_contiguous():
             return
         size = parameter.numel() * dtype.itemsize
         if not self._files or self._used + size > len(self._files[-1]):

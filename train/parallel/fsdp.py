@@ -1,5 +1,7 @@
 """`parallel=fsdp`: each worker keeps a slice of every parameter, and the layers are made whole one at a time."""
 
+import ctypes
+import platform
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +17,8 @@ from train.parallel.blueprint import Blueprint
 from train.parallel.engine import Compute, CuttingEngine
 from train.preparation import Preparation
 
+M_MMAP_THRESHOLD = -3  # from malloc.h: blocks above it go back to the system when they are freed
+
 
 class Fsdp(CuttingEngine):
     def __init__(self, prepared: Preparation, blueprint: Blueprint) -> None:
@@ -22,6 +26,9 @@ class Fsdp(CuttingEngine):
         for name, parameter in blueprint.model.named_parameters():
             if not parameter.dim():
                 raise self.refusal(f"the parameter {name} has no dimension to cut along. Give it the shape (1,).")
+        if self.hardware.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            # Else malloc keeps the room of every layer that was ever gathered, and nothing is saved.
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
         self.require_room(team, self.training_bytes(self.blueprint.model.parameters()) / team.size)

@@ -43,7 +43,7 @@ class TensorParallel(CuttingEngine):
         mesh, device = self.mesh(), self.hardware.device
         self._rehearse(team, mesh)
         if team.nodes > 1:
-            rdzv.say("parallel=tensor waits for the link in every layer. Between PCs, parallel=pipeline is far faster.")
+            rdzv.say("parallel=tensor waits for the link in every layer. Between PCs, parallel=pipeline is faster.")
         model = self.blueprint.copy(lambda each: each if isinstance(each, nn.Parameter) else each.to(device, copy=True))
         with self.blueprint.on_disk:
             self._cut(model, mesh, device)
@@ -84,10 +84,9 @@ class TensorParallel(CuttingEngine):
                 raise self.refusal(
                     f"{' and '.join(names)} are tied, so tensor_plan must cut them alike, or not at all."
                 )
-            # A copy, as it may still lie in the blueprint, which training must not change.
-            content = (
-                tied[0].detach().clone() if isinstance(tied[0], DTensor) else tied[0].detach().to(device, copy=True)
-            )
+            content = tied[0].detach() if isinstance(tied[0], DTensor) else tied[0].detach().to(device)
+            if self.blueprint.on_disk.holds(content.to_local() if isinstance(content, DTensor) else content):
+                content = content.clone()  # or training would change the blueprint
             parameter = nn.Parameter(content, tied[0].requires_grad)
             for owner, _, key in (name.rpartition(".") for name in names):
                 setattr(model.get_submodule(owner), key, parameter)
