@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import rdzv
+from train.boosting import reading
 from train.boosting.table import Columns, DataConfig, read_features, read_table
 
 NAN = float("nan")
@@ -168,3 +169,16 @@ def test_reading_needs_no_torch():
     subprocess.run(
         [sys.executable, "-c", "import sys, train.boosting.table; assert 'torch' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv"])
+def test_the_columns_of_a_table_that_several_threads_read_stay_in_step(tmp_path, monkeypatch, form):
+    monkeypatch.setitem(reading.SETTINGS, "threads", "4")
+    number = np.random.RandomState(0).randint(6, size=260_000)
+    columns = {"number": number, "word": np.array(list("abc"), object)[number % 3], "odd": number % 2 == 1}
+    with duckdb.connect() as database:
+        database.register("columns", columns)
+        getattr(database.table("columns"), f"write_{form}")(str(tmp_path / "table"))
+    table = read_table(DataConfig(path=str(tmp_path / "table"), target="odd"), tmp_path)
+    assert np.array_equal(np.load(table.features), np.column_stack([number, number % 3]))
+    assert np.array_equal(np.load(table.targets), number % 2)

@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 import rdzv
 from train.boosting.reading import Source
 
@@ -47,13 +50,20 @@ class Cells:
     def __init__(self, source: Source, missing: Sequence[str], decimal: str | None) -> None:
         self.source = source
         self._decimal = decimal
-        self._types = [str(kind) for kind in source.database.sql("FROM file").types]
+        self._types = [str(kind) for kind in source.database.sql("FROM file").types[:-1]]
         self._tallies: dict[str, dict[str, Tally]] = {}
         self.condition = "true"  # which rows count
         source.database.execute("SET VARIABLE missing = ?", [MISSING + [word.strip().lower() for word in missing]])
 
     def select(self, value: str) -> str:
         return f"(SELECT {value} AS value FROM file WHERE {self.condition})"
+
+    def in_order(self, value: str) -> NDArray[np.float64]:
+        """Some expressions become joins, whose threads hand their rows over in any order."""
+        query = f"SELECT place, ({value})::DOUBLE AS value FROM file WHERE {self.condition}"
+        found = self.source.database.sql(query).fetchnumpy()
+        values: NDArray[np.float64] = np.ma.filled(found["value"], np.nan)
+        return values[np.argsort(found["place"], kind="stable")]
 
     def fetch(self, query: str, *parameters: object) -> list[Any]:
         return self.source.database.execute(query, parameters).fetchall()

@@ -31,7 +31,7 @@ HEADER_WITHIN_LINES = 50
 class Source:
     path: Path
     database: duckdb.DuckDBPyConnection
-    names: list[str]  # the view's columns are c0, c1..., so that no name becomes SQL
+    names: list[str]  # the view's columns are c0, c1..., so that no name becomes SQL, and the row's place
     delimiter: str | None  # None for Parquet
 
 
@@ -60,9 +60,10 @@ def open_table(path: Path, expected: Collection[str], folder: Path, encoding: st
         database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         try:
             if start.startswith(b"PAR1") and b"\0" in start:
-                rows = database.read_parquet(_literal(path), hive_partitioning=False)
-                names, delimiter = rows.columns, None
-                rows.select(", ".join(f"#{i + 1} AS c{i}" for i in range(len(names)))).create_view("file")
+                rows = database.read_parquet(_literal(path), hive_partitioning=False, file_row_number=True)
+                names, delimiter = rows.columns[:-1], None
+                columns = ", ".join(f"#{i + 1} AS c{i}" for i in range(len(names)))
+                rows.select(f"{columns}, file_row_number AS place").create_view("file")
             else:
                 copy = Path(scratch, "table.csv")
                 _copy_as_utf8(path, copy, start, encoding)
@@ -130,7 +131,7 @@ def _load_csv(
     if not names:
         raise rdzv.RdzvError(f"{path} is empty. It needs a line of column names, and then a line for each row.")
     database.execute(
-        """CREATE TABLE file AS FROM read_csv(?, columns = ?, delim = ?, skip = ?, header = true, quote = '"',
+        """CREATE TABLE lines AS FROM read_csv(?, columns = ?, delim = ?, skip = ?, header = true, quote = '"',
         escape = '"', auto_detect = false, hive_partitioning = false, store_rejects = true, rejects_limit = 100)""",
         [_literal(copy), {f"c{i}": "VARCHAR" for i in range(len(names))}, delimiter, above],
     )
@@ -139,4 +140,5 @@ def _load_csv(
             f"Line {line} of {path} does not have the header's {len(names)} values: {text.strip()[:100]!r}. "
             f"Mend or remove it. A value with {delimiter!r} in it needs double quotes around it."
         )
+    database.execute("CREATE VIEW file AS SELECT *, rowid AS place FROM lines")
     return names, delimiter

@@ -171,7 +171,7 @@ def _encode(cells: Cells, columns: Columns, advice: str) -> Iterator[NDArray[np.
 
 
 def _fetch(cells: Cells, column: int, value: str) -> NDArray[np.float32]:
-    exact = np.ma.filled(cells.source.database.sql(cells.select(f"({value})::DOUBLE")).fetchnumpy()["value"], np.nan)
+    exact = cells.in_order(value)
     if (huge := exact[np.abs(exact) > np.finfo(np.float32).max]).size:
         raise cells.error(column, f"has {huge[0]}, which is too large. Mend that, or add it to data.missing")
     values: NDArray[np.float32] = exact.astype(np.float32)
