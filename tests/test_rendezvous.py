@@ -2,9 +2,15 @@
 
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from rdzv.addresses import Endpoint
+from rdzv.errors import Unreachable
+from rdzv.network.door import knock
+from rdzv.network.presence import Presence
+from rdzv.torchrun.handler import Handler
 from tests.harness.lab import BIN, MAIN, ROOT, WORKLOAD, etcd_path, free_port
 from tests.harness.processes import is_alive, until
 from tests.workload.checker import check
@@ -173,3 +179,16 @@ def test_no_etcd_and_not_etcd_end_in_one_clear_message(lab):
         output = node.wait("failure")
         assert output.count(message) == 1
         assert "Traceback" not in output
+
+
+def test_a_connection_that_breaks_halfway_leaves_no_port_open(lab, monkeypatch):
+    def break_off(presence):
+        ports.append(presence.member.port)
+        raise Unreachable("The Mac has gone to sleep.")
+
+    lab.serve()
+    ports, launch = [], SimpleNamespace(access=lab.access(), node="a", rdzv_id="it")
+    monkeypatch.setattr(Presence, "stand_by", break_off)
+    with pytest.raises(Unreachable, match="sleep"):
+        Handler._connect(SimpleNamespace(_launch=launch))
+    assert knock("a", Endpoint("127.0.0.1", ports[0]), timeout=5).failure == "refused"

@@ -8,7 +8,7 @@ import atexit
 import json
 import os
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from torch.distributed import Store
 from torch.distributed.elastic.rendezvous import (
@@ -148,9 +148,13 @@ class Handler(RendezvousHandler):
         access = discover(self._launch.access, may_ask=True)
         etcd = Etcd(access)
         hub = Hub.beside(etcd)
-        presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
-        board = Board(etcd, self._launch.rdzv_id)
-        presence.stand_by()
+        with ExitStack() as unless_connected:  # else each try would leave a port open, and threads
+            presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
+            unless_connected.callback(presence.close)
+            board = Board(etcd, self._launch.rdzv_id)
+            unless_connected.callback(board.close)
+            presence.stand_by()
+            unless_connected.pop_all()
         self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
         note_as_used(access)
         if access.protocol == "http":
