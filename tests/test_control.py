@@ -127,6 +127,16 @@ def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waitin
         coordinator.stop("crash")
 
 
+def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, monkeypatch):
+    monkeypatch.setenv("RDZV_HOME", str(lab.home))
+    lab.serve()
+    (logs := lab.mac.folder / "outputs/runs/it/logs").mkdir(parents=True)
+    for worker in ("pc", "pc-2", "Attic-0", "Attic-1"):
+        (logs / f"worker-{worker}.log").write_text("2026-01-01 12:00:00 Hello\n")
+    for node, expected in {"pc": ["pc"], "PC-2": ["pc-2"], "attic": ["Attic-0", "Attic-1"]}.items():
+        assert [entry.split()[2] for entry in rdzv.Coordinator(lab.endpoint).logs("it", node)] == expected
+
+
 @pytest.mark.slow
 def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late_node(lab):
     port = free_port()

@@ -37,5 +37,9 @@ class Timeline:
         return [f"{time}  {plain_name(worker):{width}}  {text}" for time, worker, text in entries]
 
     def is_wanted(self, worker: str) -> bool:
-        """A node with several workers has a log for each, with its number added."""
-        return self._node is None or bool(re.fullmatch(rf"{log_name(self._node)}(-\d+)?", worker, re.IGNORECASE))
+        """A node with several workers has a log for each, numbered from 0. Without pc-0, pc-2 is another machine."""
+        if self._node is None:
+            return True
+        name = log_name(self._node).lower()
+        number = r"(-\d+)?" if f"{name}-0" in map(str.lower, self.workers) else ""
+        return bool(re.fullmatch(name + number, worker.lower()))
