@@ -95,7 +95,7 @@ def run(command: list[Any], **variables: str) -> None:
 def start(job: dict[str, Any]) -> str:
     Path(JOB).write_text(json.dumps(job))
     with open(LOG, "wb"), open(LOG, "ab") as log:
-        node = detached([PYTHON.absolute(), "-m", "rdzv", "rejoin"], log)
+        node = detached([PYTHON.absolute(), "-X", "utf8", "-m", "rdzv", "rejoin"], log)
     deadline = time.monotonic() + START_SECONDS
     while node.poll() is None and time.monotonic() < deadline:
         output = Path(LOG).read_bytes()
