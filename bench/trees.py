@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tests.harness.lab import ROOT, Lab
+from tests.harness.lab import TREES, Lab
 from tests.workload.checker import newest
 from tests.workload.tables import write_fashion, write_parquet
 from train.boosting.libraries import NAMES
 
-TREES = ROOT / "train/trees.py"
 FEATURES = 20
 
 

@@ -114,7 +114,7 @@ def main() -> None:
     if build:
         # With the build in its version, pip replaces another. Not quietly, since it is some gigabytes.
         run(*pip, f"{torch}+{build}", "--index-url", f"{arguments.torch_index.rstrip('/')}/{build}", fix=fix)
-    project = str(ROOT) if arguments.no_dev else f"{ROOT}[dev]"
+    project = f"{ROOT}[{'lightgbm,xgboost' if arguments.no_dev else 'dev'}]"
     run(*pip, "--quiet", f"{torch}; {NOT_AN_INTEL_MAC}", "--editable", project, fix=fix)
     run(PROGRAMS / "python", "-m", "rdzv.doctor.trial", fix="")
     activate = r".venv\Scripts\activate" if WINDOWS else "source .venv/bin/activate"

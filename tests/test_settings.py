@@ -21,10 +21,11 @@ from train.identity import _fingerprint, _is_local
 from train.task import CheckedTask
 
 TOY = Job(steps=5).overrides()
+CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
 
 
-@pytest.mark.parametrize("choice", sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml")))
-def test_every_config_composes(choice):
+@pytest.mark.parametrize("choice", [choice for choice in CHOICES if not choice.startswith("trees=")])
+def test_every_config_of_the_main_script_composes(choice):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = Config.check(hydra.compose("config", [choice]))
     for target in (config.task, config.optimizer, config.schedule):

@@ -4,20 +4,24 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.harness.lab import BIN, MAIN, ROOT, WORKLOAD
+from tests.harness.lab import BIN, MAIN, ROOT, TREES, WORKLOAD
 from tests.harness.processes import until
 from tests.harness.ssh import ODD, copy_project
-from tests.harness.wine import WindowsPC, Wine
-from tests.workload.checker import check
+from tests.harness.wine import WINE, WindowsPC, Wine
+from tests.workload.checker import check, curves
 from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.prose import ProseJob, check_alike, start_with_controls
+from tests.workload.run import saved_step
+from tests.workload.tables import write_homes
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(1500)]
 
 JOB = Job(portable=True)
-NOISE = r"Traceback|libuv|Unicode|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
+NOISE = r"Traceback|libuv|Unicode\w*Error|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +56,42 @@ def test_two_nodes_train_one_is_killed_and_a_replacement_heals(lab, windows):
     assert "Caught up with the others" in clean(third.wait())
     assert len({commit.pid for commit in commits(a)}) == 1
     check(lab.mac.run_folder(), job)
+
+
+def test_a_pipeline_loses_a_node_and_goes_on_from_its_checkpoint(lab, windows, train_here):
+    lab.serve()
+    job, (a, b) = ProseJob(lab.folder, steps=4), map(windows, "ab")
+    train_here(*job.overrides(), f"output_dir={lab.mac.folder}/outputs")  # Windows would draw other first weights
+    job = job.but(parallel="pipeline", steps=100_000)
+    first, second = (job.start(pc, "checkpoint.every_seconds=1", pace=1) for pc in (a, b))
+    joined = trains(a, workers=2)
+    until(lambda: saved_step(lab.mac) >= joined.step, "a checkpoint of two parts")
+    second.kill()
+    trains(a, workers=1)
+    first.ctrl_c()
+    clean(first.wait("failure"))
+    job = job.but(parallel="data", steps=saved_step(lab.mac) + 1)
+    for folder in (lab.mac.folder, "."):
+        train_here(*job.overrides(), f"output_dir={folder}/outputs")
+    check_alike(lab.mac.run_folder(), Path("outputs/runs/it"))
+
+
+@pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
+def test_trees_grow_on_two_nodes_and_go_on_without_one(lab, windows, library):
+    lab.serve()
+    a, b = map(windows, "ab")
+    settings = [f"trees={library}", "data.path=homes.csv", "data.target=price", "checkpoint.every_seconds=1"]
+    for pc in (a, b):
+        write_homes(pc.folder / "homes.csv")
+    first, second = (start_with_controls(pc, TREES, *settings, "trainer.steps=100", pace=1) for pc in (a, b))
+    joined = trains(a, workers=2)
+    until(lambda: saved_step(lab.mac) >= joined.step, "a checkpoint of two workers")
+    second.kill()
+    full_speed(a)
+    assert "stand by" not in clean(first.wait())
+    losses = dict(curves(lab.mac.run_folder())["val/loss"])
+    assert list(losses) == list(range(1, 101))
+    assert losses[100] < losses[1] / 100
 
 
 def test_plain_scripts(lab, windows):
@@ -140,7 +180,7 @@ def test_a_launch_starts_a_node_that_outlives_it_with_its_arguments_unchanged(la
         (pc.folder / ".venv" / name).symlink_to(wine.project / ".venv" / name)
     (mac / "hosts.txt").write_text(f'pc folder="Z:{pc.folder}"')
     (ssh := lab.folder / "ssh").write_text(
-        f'#!/bin/bash\n[ "${{@: -1}}" = "py -" ] && cat | wine {wine.system}/python.exe - 2>&1 | cat\n'
+        f'#!/bin/bash\n[ "${{@: -1}}" = "py -" ] && cat | {" ".join(WINE)} {wine.system}/python.exe - 2>&1 | cat\n'
     )
     ssh.chmod(0o755)
     env = wine.environment | {"PATH": f"{lab.folder}:{os.environ['PATH']}"}

@@ -21,6 +21,7 @@ from tests.harness.processes import Process, marked
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 MAIN = ROOT / "train" / "main.py"
+TREES = ROOT / "train" / "trees.py"
 WORKLOAD = ROOT / "tests" / "workload"
 STARTUP = ROOT / "tests" / "harness" / "startup"
 

@@ -23,12 +23,20 @@ from tests.harness.processes import Process
 
 PYTHON = "3.11"
 ON_WINDOWS = {"sys_platform": "win32", "platform_system": "Windows", "python_version": PYTHON, "extra": ""}
-INSTALLED = ("dependencies", "scripts", "entry-points")
+INSTALLED = ("dependencies", "optional-dependencies", "scripts", "entry-points")
 ONLY_AS_SOURCE = ["python-etcd", "antlr4-python3-runtime==4.9.*"]
-UNPACKED_OUTSIDE = ["networkx", "numpy", "pygments", "sympy"]  # of many files, each of which is dear under Wine
+UNPACKED_OUTSIDE = [
+    "networkx",
+    "numpy",
+    "pygments",
+    "scipy",
+    "sympy",
+]  # of many files, each of which is dear under Wine
 # Wine's own copies of Microsoft's runtime lack functions that torch calls.
 RUNTIME = "ucrtbase msvcp140 msvcp140_1 msvcp140_2 msvcp140_atomic_wait vcruntime140 vcruntime140_1 concrt140 vcomp140"
-PIPED = ["bash", "-o", "pipefail", "-c", 'wine "$@" 2>&1 | cat', "wine"]  # Python there cannot write to our files
+# With random addresses, about one process in a thousand has its heap where Windows keeps a page, and does not start.
+WINE = ["setarch", "--addr-no-randomize", "wine"]
+PIPED = ["bash", "-o", "pipefail", "-c", '"$@" 2>&1 | cat', "bash", *WINE]  # Python there cannot write to our files
 
 
 class Wine:
@@ -71,7 +79,7 @@ class Wine:
             self._shut_down()
             self._namespace, enter = namespace, ["ip", "netns", "exec", namespace] if namespace else []
             self._quietly(*enter, "wineserver", "--persistent")
-            self._quietly(*enter, "wine", "wineboot")
+            self._quietly(*enter, *WINE, "wineboot")
 
     def close(self):
         self._shut_down()
@@ -95,7 +103,7 @@ class Wine:
             shutil.rmtree(self.system / made_for_linux, ignore_errors=True)
         self._fetch_wheels(self.folder / "wheels")
         self._spare_the_installer_files(self.folder / "wheels")
-        self._quietly("wine", "winecfg", "-v", "win10")
+        self._quietly(*WINE, "winecfg", "-v", "win10")
         self._add_random_numbers(self.folder / "prefix/drive_c/windows/system32/bcryptprimitives.dll")
         self.copy_project(self.project)
         install = [self.system / "python.exe", self.project / "scripts/install.py", "--no-dev"]
@@ -112,7 +120,9 @@ class Wine:
         with zipfile.ZipFile(next(folder.glob("torch-*.whl"))) as wheel:
             metadata = email.message_from_bytes(wheel.read(f"torch-{TESTED_TORCH}.dist-info/METADATA"))
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+        extras = project["project"]["optional-dependencies"]
         lines = [*metadata.get_all("Requires-Dist"), *project["project"]["dependencies"]]
+        lines += [*extras["lightgbm"], *extras["xgboost"]]
         needs = [each for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(ON_WINDOWS)]
         wanted = [f"{each.name}{each.specifier}" for each in needs if each.name != "torch"]
         tools.run(*download, *wanted, *project["build-system"]["requires"], "editables", "colorama")

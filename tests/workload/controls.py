@@ -52,6 +52,12 @@ def hang_at(place):
         Path("release").unlink()
 
 
+def log_commit(step, workers):
+    """All lines are equally long, as on Windows two workers that append at once may write over each other."""
+    with open("steps.log", "a") as log:
+        log.write(f"{step:9} {workers:3} {os.getpid():9} {time.time():.6f}\n")
+
+
 def refuse():
     raise RuntimeError("connection refused")
 
@@ -121,8 +127,7 @@ def install():
     def after_commit(reduction, *_):
         die_at(f"after {place(reduction)}")
         if not reduction.is_evaluation and "pytest" not in sys.modules:
-            with open("steps.log", "a") as log:
-                log.write(f"{reduction.number} {reduction._group.size} {os.getpid()} {time.time()}\n")
+            log_commit(reduction.number, reduction._group.size)
 
     _wrap(Replica, "steps", lambda replica: springs(f"dawdle in {replica.run}") and Path("pace").write_text("0.5"))
     _wrap(Reduction, "send", before_sending)

@@ -1,6 +1,5 @@
 """A small text job for the modes that divide the model, judged against `parallel=data` in one process."""
 
-import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,8 +19,7 @@ SETTINGS = [
 
 def start_with_controls(machine, script, *arguments, pace, **options):
     (machine.folder / "pace").write_text(str(pace))
-    path = {"PYTHONPATH": ":".join(filter(None, sys.path))}
-    return machine.torchrun(WORKLOAD / "teamwork.py", script, *arguments, env=path, **options)
+    return machine.torchrun(WORKLOAD / "teamwork.py", script, *arguments, **options)
 
 
 @dataclass(frozen=True)

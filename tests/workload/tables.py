@@ -6,6 +6,16 @@ import numpy as np
 from train.tasks.fashion import Images
 
 GARMENTS = ["T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
+TOWNS = {"Oslo": 30, "São Paulo": 0, "Zürich": 50}
+
+
+def write_homes(path):
+    """As a German Excel saves it. A home's price is its area, plus its town's number."""
+    generator = np.random.RandomState(0)
+    homes = [(town, round(generator.uniform(20, 120), 1)) for town in TOWNS for _ in range(200)]
+    lines = [f"{town};{area};{area + TOWNS[town]:.1f};{'yes' if area > 70 else 'no'}" for town, area in homes]
+    path.write_text("\r\n".join(["town;area;price;large", *lines]).replace(".", ","), encoding="cp1252")
+    return path
 
 
 def write_parquet(path, columns):

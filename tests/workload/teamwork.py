@@ -1,6 +1,5 @@
 """For runs of an `rdzv.Team`. `python teamwork.py SCRIPT ARGUMENTS` gives a script the controls of controls.py."""
 
-import os
 import runpy
 import sys
 import time
@@ -37,8 +36,7 @@ def install():
 
     def after_commit(steps, number, is_evaluation, *_):
         if not is_evaluation:
-            with open("steps.log", "a") as log:
-                log.write(f"{number} {steps._group.size} {os.getpid()} {time.time()}\n")
+            controls.log_commit(number, steps._group.size)
 
     controls._wrap(ShardedSteps, "end", before_commit, after_commit)
     controls._wrap(Space, "exchange", after=lambda *_: controls.die_at("regroup"))
