@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
@@ -92,6 +93,16 @@ def test_a_pipeline_waits_until_it_fits_runs_through_the_relay_and_outlives_a_ha
     for mode in ("fsdp", "data"):
         train_here(*job.but(parallel=mode, steps=1).overrides(), "trainer.init_from=it.safetensors", f"run={mode}")
     check_alike(Path("outputs/runs/fsdp"), Path("outputs/runs/data"))
+
+
+@pytest.mark.slow
+def test_parts_of_format_2_that_never_reached_the_mac_are_sent_at_the_next_start(lab, train_here, prose):
+    lab.serve()
+    pc, job = lab.machine("pc"), prose.but(steps=5)
+    shutil.copytree(ROOT / "tests/formats/2", pc.folder / "outputs/runs/it/parts")  # two workers of parallel=tensor
+    assert "Resuming from step 2," in job.but(parallel="pipeline").start(pc, pace=0, nnodes=1).wait()
+    train_here(*job.overrides())
+    torch.testing.assert_close(newest(lab.mac.run_folder())[1], newest(Path("outputs/runs/it"))[1], rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow

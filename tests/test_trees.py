@@ -3,6 +3,7 @@
 import csv
 import re
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -13,29 +14,25 @@ import pytest
 import rdzv
 from rdzv.checkpoint.export import export
 from rdzv.layout import RunFolder
-from tests.harness.lab import ROOT
+from tests.harness.lab import ROOT, TREES
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
 from tests.workload.job import commits, full_speed
 from tests.workload.prose import start_with_controls
 from tests.workload.run import saved_step
-from tests.workload.tables import write_fashion
+from tests.workload.tables import write_fashion, write_homes
 from train import predict, trees
 from train.boosting.grower import Order, shard
 from train.boosting.remote import Grower
 from train.hydra_app import run_with_hydra
 
 each_library = pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
-TOWNS = {"Oslo": 30, "São Paulo": 0, "Zürich": 50}
 
 
 @pytest.fixture
 def trees_here(train_here, monkeypatch, capsys):
-    """As `train_here`, with homes.csv in the folder, as a German Excel saves it."""
-    generator = np.random.RandomState(0)
-    homes = [(town, round(generator.uniform(20, 120), 1)) for town in TOWNS for _ in range(200)]
-    lines = [f"{town};{area};{area + TOWNS[town]:.1f};{'yes' if area > 70 else 'no'}" for town, area in homes]
-    Path("homes.csv").write_text("\r\n".join(["town;area;price;large", *lines]).replace(".", ","), encoding="cp1252")
+    """As `train_here`, with homes.csv in the folder."""
+    write_homes(Path("homes.csv"))
 
     def train(*overrides):
         monkeypatch.setattr(sys, "argv", ["trees.py", *map(str, overrides)])
@@ -47,7 +44,7 @@ def trees_here(train_here, monkeypatch, capsys):
 
 
 def start(machine, *overrides, **options):
-    return start_with_controls(machine, ROOT / "train/trees.py", *overrides, pace=0.3, **options)
+    return start_with_controls(machine, TREES, *overrides, pace=0.3, **options)
 
 
 @pytest.mark.slow
@@ -120,6 +117,15 @@ def test_a_run_is_extended_exported_and_predicts(trees_here, library, monkeypatc
     line = next(line for line in code.splitlines() if f"{library}.Booster" in line)
     exec(f"import {library}\n{code.partition('booster = ')[0]}{line}", found := {})
     assert found["booster"].__module__.startswith(library)
+
+
+@each_library
+def test_trees_of_format_1_still_open(trees_here, library):
+    shutil.copytree(ROOT / "tests/formats/trees-1" / library, "outputs/runs/it/checkpoints")
+    before = newest(run := Path("outputs/runs/it"))[0].position.validation["loss"]
+    output = trees_here(f"trees={library}", "data.path=homes.csv", "data.target=price", "trainer.steps=6", "run=it")
+    assert "Resuming from step 5," in output
+    assert newest(run)[0].position.validation["loss"] < 0.9 * before
 
 
 @each_library
