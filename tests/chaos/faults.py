@@ -106,10 +106,11 @@ def wipe_etcd(cluster, victim, other, random):
 
 
 def lose_node_while_mac_is_away(cluster, victim, other, random):
-    told = cluster.nodes[other].count("No answer from etcd")
+    misses_it = "No answer from (etcd|the hub)"  # the hub, if the node was loading a checkpoint
+    told = cluster.nodes[other].count(misses_it)
     cluster.lab.coordinator.kill()
     cluster.nodes[victim].kill()
-    cluster.nodes[other].expect("No answer from etcd", times=told + 1)
+    cluster.nodes[other].expect(misses_it, times=told + 1)
     cluster.lab.serve()
     cluster.start(victim)
 
