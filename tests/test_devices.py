@@ -1,6 +1,7 @@
 """Cards, without one: tests/workload/card.py stands in. tests/test_cuda.py has the same on a real one."""
 
 import copy
+import re
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from rdzv.group.transports import Offer, why_not_nccl
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.prose import ProseJob, check_alike
 from tests.workload.toy import Toy
 from train import devices
 from train.loader import Loader
@@ -58,6 +60,18 @@ def test_cards_and_cpus_train_together_with_all_that_travels_staged_and_nccl_whe
     for node in (first, second):
         assert "READ" not in node.wait()
     check(lab.mac.run_folder(), JOB)
+
+
+@pytest.mark.slow
+def test_a_model_is_divided_among_cards_over_nccl_and_between_a_card_and_a_cpu(lab, train_here):
+    pc, job = lab.machine("pc"), ProseJob(lab.folder, steps=10)
+    (pc.folder / "nccl").touch()
+    command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", CARD, WORKLOAD / "legs.py"
+    output = pc.start(*command, *job.overrides(), "trainer.loader_workers=0", "trainer.eval_every=2").wait()
+    assert re.findall(r"Using (\w+)", output) == ["NCCL"] * 3 + ["Gloo"] * 2
+    assert re.findall(r"Resuming from step (\d+)", output) == ["2", "4", "6", "8"]
+    train_here(*job.overrides(), "trainer.eval_every=2")
+    check_alike(pc.run_folder(), Path("outputs/runs/it"))
 
 
 @pytest.mark.slow

@@ -34,12 +34,17 @@ class OnCard(torch.Tensor):
         tensor.content = content
         return tensor
 
+    def untyped_storage(self):
+        """FSDP frees a layer by resizing it."""
+        return self.content.untyped_storage()
+
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments=(), options=None):
         global reads
         options = dict(options or {})
-        leaves_card = options.get("device") == torch.device("cpu")
-        options |= {"device": "cpu"} if "device" in options else {}
+        target = options.get("device")
+        leaves_card = target is not None and target.type != "card"
+        options |= {"device": "cpu"} if target and not leaves_card else {}
         on_host = [each for each in tree_leaves(arguments) if type(each) is torch.Tensor and each.dim()]
         if on_host and operation is not torch.ops.aten.copy_.default:
             raise RuntimeError(f"{operation} was given tensors of two devices")
@@ -65,6 +70,9 @@ class Nccl:
         self.works.append(self.gloo.allreduce([tensors[0].content]))
         return self.works[-1]
 
+    def broadcast(self, tensors, options):
+        return self.gloo.broadcast([tensors[0].content], options)
+
     def abort(self):
         print(f"NCCL aborted after {len(self.works)} sums", flush=True)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # Gloo's destructor would block
@@ -89,18 +97,29 @@ def _watch_micro_batches():
     rdzv.Step.backward, CheckedTask.loss = watched, unwatched
 
 
+def prepare_for_fsdp():
+    """It assigns to a parameter's `data`, which cannot change its class. This makes it swap the two instead."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_init
+
+    _fsdp_init.is_traceable_wrapper_subclass = lambda _: True
+
+
 def install():
     module = backend_registration._DummyBackendModule()
     module.manual_seed = module.manual_seed_all
     module.get_amp_supported_dtype = list
+    module.get_rng_state, module.set_rng_state = lambda _: None, lambda *_: None
+    for name in ("Stream", "Event", "stream", "current_stream"):
+        setattr(module, name, getattr(torch.cpu, name))
     backend_registration._setup_privateuseone_for_python_backend("card", module)
     library = module.library = torch.library.Library("aten", "IMPL", "PrivateUse1")
     library.impl("empty.memory_format", lambda size, dtype=None, **_: OnCard(torch.empty(size, dtype=dtype)))
     library.impl("empty_strided", lambda *shape, dtype=None, **_: OnCard(torch.empty_strided(*shape, dtype=dtype)))
+    library.impl("_copy_from", lambda source, target, *_: (target.content.copy_(source), target)[1])  # torch.tensor's
     torch.__future__.set_swap_module_params_on_conversion(True)  # or tied weights would come apart
     _watch_micro_batches()
     if Path("nccl").exists():
-        transports._gpu_id = lambda _: os.getcwd()
+        transports._gpu_id = lambda device: os.getcwd() + os.environ["LOCAL_RANK"] if device.type == "card" else None
         dist.is_nccl_available = lambda: True
         torch_private.nccl_group = Nccl
 
