@@ -192,7 +192,8 @@ def remove(run: Run, endpoint: EndpointOption = None) -> None:
 @app.command()
 def share(path: Annotated[Path, typer.Argument(help="A file or a folder.")], directory: Directory = OUTPUTS) -> None:
     """Offer data that is only on this machine to the nodes."""
-    print(f"Write it in a setting like this: task.path=shared:{sharing.share(directory.expanduser(), path)}")
+    name = sharing.share(directory.expanduser(), path)
+    print(f"Write it in a setting, such as task.path=shared:{name}, or for trees data.path=shared:{name}")
 
 
 @app.command()

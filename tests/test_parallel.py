@@ -125,11 +125,31 @@ def test_what_only_several_workers_can_show_of_a_model(lab):
     assert "skips: parallel=fsdp cannot be used: every pass must run the same layers" in output
 
 
+@pytest.mark.slow
+def test_the_example_of_a_users_own_team_gives_one_result_alone_and_on_two_workers(lab):
+    (script := lab.folder / "both.py").write_text(
+        "import runpy, sys\n"
+        "for sys.argv[1:] in ['fsdp'], ['tensor']:\n"
+        f"    runpy.run_path({str(ROOT / 'examples/own_team.py')!r})"
+    )
+    one, two = map(lab.machine, ("one", "two"))
+    alone = one.python(script)
+    two.start(two.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", script).wait()
+    alone.wait()
+    losses = [
+        dict(curves(pc.run_folder(f"own-{mode}*"))["train/loss"]) for pc in (one, two) for mode in ("fsdp", "tensor")
+    ]
+    assert losses[0][30] < losses[0][1] / 5
+    assert losses[1:] == [pytest.approx(losses[0], rel=1e-4)] * 3
+
+
 def test_a_job_that_leaves_its_loop_is_saved_there(tmp_path):
     def job(team):
         torch.distributed.barrier()
-        with pytest.raises(rdzv.RdzvError, match="lacks that operation"):
+        with pytest.raises(rdzv.RdzvError, match="lacks all_gather"):
             torch.distributed.all_gather([torch.ones(1)], torch.ones(1))
+        with pytest.raises(rdzv.RdzvError, match="For FSDP, call set_gradient_divide_factor"):
+            torch.distributed.all_reduce(torch.ones(1), torch.distributed.ReduceOp.AVG)
         for step in team.steps({"model": model}):
             step.backward(model.weight.sum())
             if step.commit() and step.number == 3:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,10 @@ from rdzv.group.backend import NamedGroup
 from rdzv.group.base import Group, Wait
 
 BACKEND = "rdzv"
+ONLY_SUMS = (
+    "A Team's process group can sum, but has no other reduction: step.commit() takes the mean. For FSDP, call "
+    "set_gradient_divide_factor(1.0) and set_force_sum_reduction_for_comms(True) on what each fully_shard returns."
+)
 
 
 @contextmanager
@@ -35,6 +39,13 @@ def lent_to_torch(group: Group, while_waiting: Callable[[], AbstractContextManag
         dist.destroy_process_group()
 
 
+def _lacking(operation: str) -> Any:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RdzvError(f"A Team's process group lacks {operation}. docs/own-loop.md lists the operations that it has.")
+
+    return refuse
+
+
 class _Bridge(NamedGroup):
     """A collective is complete when it returns: staging would block the host anyway."""
 
@@ -46,7 +57,7 @@ class _Bridge(NamedGroup):
 
     def allreduce(self, tensors: list[torch.Tensor], options: Any = None) -> dist.Work:  # type: ignore[override]
         if options and options.reduceOp != dist.ReduceOp.SUM:
-            raise RdzvError("A Team's process group can sum, but has no other reduction.")
+            raise RdzvError(ONLY_SUMS)
         wholes = [tensor.detach().contiguous() for tensor in tensors]
         for whole in wholes:
             self._group.start_sum(whole)
@@ -57,6 +68,15 @@ class _Bridge(NamedGroup):
         for whole in wholes:
             self._group.start_broadcast(whole, options.rootRank)
         return self._complete(tensors, wholes)
+
+    def scatter(self, outputs: list[torch.Tensor], pieces: list[Any], options: Any) -> dist.Work:  # type: ignore[override]
+        source, own = options.rootRank, outputs[0].detach().contiguous()
+        is_source = self._group.rank == source
+        for target in (rank for rank in range(self._group.size) if rank != source):
+            self._group.start_transfer(pieces[0][target].detach().contiguous() if is_source else own, source, target)
+        if is_source:
+            own.copy_(pieces[0][source].detach())
+        return self._complete(outputs, [own])
 
     def all_gather_single(self, output: torch.Tensor, own: torch.Tensor, options: Any = None) -> dist.Work:
         rows = output.detach().view(self._group.size, own.numel())
@@ -87,10 +107,8 @@ class _Bridge(NamedGroup):
     def barrier(self, *_: Any, **__: Any) -> dist.Work:
         return self.allreduce([torch.zeros(1, device="cpu")])
 
-    def _refuse(self, *_: Any, **__: Any) -> Any:
-        raise RdzvError("A Team's process group lacks that operation. docs/own-loop.md lists those that it has.")
-
-    allgather = gather = scatter = reduce = reduce_scatter = alltoall = alltoall_base = all_to_all_single = _refuse
+    allgather, gather, reduce, reduce_scatter = map(_lacking, ["all_gather", "gather", "reduce", "reduce_scatter"])
+    alltoall = alltoall_base = all_to_all_single = _lacking("all_to_all")
 
     def send(self, tensors: list[torch.Tensor], target: int, tag: int) -> dist.Work:
         return self._pending(lambda: self._group.send(tensors[0].detach().contiguous(), target))

@@ -20,9 +20,10 @@ class _Report(NamedTuple):
 
 
 class ShardedSteps:
-    def __init__(self, state: Shards, group: Group, wants_loss_scale: bool) -> None:
+    def __init__(self, state: Shards, group: Group, wants_loss_scale: bool, same_samples: bool) -> None:
         self._state = state
         self._group = group
+        self._same_samples = same_samples
         uncut = [name for name, parameter in state.held().items() if cut_of(parameter) is None]
         wishes, holdings = zip(*group.gather([wants_loss_scale, uncut]), strict=True)
         # Gradients pass from worker to worker while they are scaled, so all have one scale.
@@ -40,7 +41,8 @@ class ShardedSteps:
         counted = [each for name, each in gradients.items() if name not in self._counted_elsewhere and each.numel()]
         own = _Report(tally.weight, tally.sums, float(torch.nn.utils.get_total_norm(counted)), news)
         reports = [_Report(*each) for each in self._group.gather(own)]
-        metrics, weight = means([each.sums for each in reports]), sum(each.weight for each in reports)
+        distinct = reports[:1] if self._same_samples else reports
+        metrics, weight = means([each.sums for each in distinct]), sum(each.weight for each in distinct)
         outcome = Outcome(metrics, [News(each.news) for each in reports], [], weight)
         if is_evaluation:
             return outcome

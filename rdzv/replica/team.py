@@ -100,12 +100,15 @@ class Team(Participant):
                 raise self._leave.exit()
             self._conclude(was_complete=self._is_stored and not self._has_worked)
 
-    def steps(self, state: Mapping[str, Stateful]) -> Iterator[Step]:
-        """Load this worker's part of the last checkpoint into `state`, and give this generation's steps."""
+    def steps(self, state: Mapping[str, Stateful], *, same_samples: bool = False) -> Iterator[Step]:
+        """Load this worker's part of the last checkpoint into `state`, and give this generation's steps.
+
+        `same_samples`: all workers compute one and the same loss, as under tensor parallel, so it counts once.
+        """
         shards = self._shards = Shards(state)
         shards.capture()  # what cannot be saved is better found now than after an hour
         self._load(shards)
-        self._steps = ShardedSteps(shards, self._present, self._settings.loss_scaling)
+        self._steps = ShardedSteps(shards, self._present, self._settings.loss_scaling, same_samples)
         return self._each_step(self._steps)
 
     def clip_gradients(self, most_norm: float) -> None:

@@ -29,6 +29,8 @@ class DoesNotFit(Exception):
 class Engine(ABC):
     """Its constructor refuses a task that cannot be divided this way, before the worker joins."""
 
+    same_samples = False  # whether every worker computes every loss
+
     def __init__(self, prepared: Preparation, blueprint: Blueprint) -> None:
         self.mode = prepared.config.parallel.mode
         self.task = prepared.task
@@ -65,11 +67,10 @@ class Engine(ABC):
     def capacities(self, team: rdzv.Team) -> list[Capacity]:
         return [Capacity(*each) for each in team.gather(self.capacity)]
 
-    def backward(self, step: rdzv.Step, model: nn.Module, batch: Any, weight: float, counts: bool = True) -> None:
-        """`counts`: whether this worker is the one that reports the batch."""
+    def backward(self, step: rdzv.Step, model: nn.Module, batch: Any, weight: float) -> None:
         with self.hardware.autocast():
             loss, metrics = self.task.loss(model, batch)
-        weighted = weigh(step, loss, metrics, weight, counts)
+        weighted = weigh(step, loss, metrics, weight)
         if not step.is_evaluation:
             weighted.backward()
 
@@ -100,7 +101,7 @@ class CuttingEngine(Engine):
         )
 
 
-def weigh(step: rdzv.Step, loss: Tensor, metrics: dict[str, Tensor], weight: float, counts: bool = True) -> Tensor:
+def weigh(step: rdzv.Step, loss: Tensor, metrics: dict[str, Tensor], weight: float) -> Tensor:
     """The loss that a backward pass starts from."""
-    step.measure({**metrics, "loss": loss}, weight * counts)
+    step.measure({**metrics, "loss": loss}, weight)
     return loss * (weight * step.loss_scale)

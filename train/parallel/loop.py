@@ -56,7 +56,7 @@ class ShardedTrainer(Preparation):
         updater = Updater(self.config, model, self.task.parameter_groups(model), self.steps, clips=False)
         config_is_logged = False
 
-        for step in team.steps({"model": model, "optimizer": updater.optimizer}):
+        for step in team.steps({"model": model, "optimizer": updater.optimizer}, same_samples=self.engine.same_samples):
             started = time.perf_counter()
             model.train(not step.is_evaluation)
             with torch.set_grad_enabled(not step.is_evaluation):

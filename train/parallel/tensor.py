@@ -21,6 +21,8 @@ from train.preparation import Preparation
 
 
 class TensorParallel(CuttingEngine):
+    same_samples = True
+
     def __init__(self, prepared: Preparation, blueprint: Blueprint) -> None:
         super().__init__(prepared, blueprint)
         if not (plan := self.task.tensor_plan(blueprint.model)):
@@ -47,7 +49,7 @@ class TensorParallel(CuttingEngine):
         model = self.blueprint.copy(lambda each: each if isinstance(each, nn.Parameter) else each.to(device, copy=True))
         with self.blueprint.on_disk:
             self._cut(model, mesh, device)
-        return model, partial(self._compute, model, team.rank == 0)
+        return model, partial(self._compute, model)
 
     def _rehearse(self, team: rdzv.Team, mesh: DeviceMesh) -> None:
         """On the meta device, which takes no memory and waits for no peer."""
@@ -91,10 +93,10 @@ class TensorParallel(CuttingEngine):
             for owner, _, key in (name.rpartition(".") for name in names):
                 setattr(model.get_submodule(owner), key, parameter)
 
-    def _compute(self, model: nn.Module, counts: bool, step: rdzv.Step, loader: Loader) -> None:
+    def _compute(self, model: nn.Module, step: rdzv.Step, loader: Loader) -> None:
         for batch, weight, _ in loader.micro_batches(step, rdzv.Share()):
             if weight:
-                self.backward(step, model, batch, weight, counts)
+                self.backward(step, model, batch, weight)
 
 
 def _matching(model: nn.Module, pattern: str) -> Iterator[nn.Module]:
