@@ -127,18 +127,13 @@ def test_what_only_several_workers_can_show_of_a_model(lab):
 
 @pytest.mark.slow
 def test_the_example_of_a_users_own_team_gives_one_result_alone_and_on_two_workers(lab):
-    (script := lab.folder / "both.py").write_text(
-        "import runpy, sys\n"
-        "for sys.argv[1:] in ['fsdp'], ['tensor']:\n"
-        f"    runpy.run_path({str(ROOT / 'examples/own_team.py')!r})"
-    )
+    lab.serve()
     one, two = map(lab.machine, ("one", "two"))
-    alone = one.python(script)
-    two.start(two.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", script).wait()
+    alone = one.python(script := WORKLOAD / "own_team.py")
+    assert two.torchrun(script, nnodes=1, flags=["--nproc_per_node=2"]).wait().count("the test says so") == 2
     alone.wait()
-    losses = [
-        dict(curves(pc.run_folder(f"own-{mode}*"))["train/loss"]) for pc in (one, two) for mode in ("fsdp", "tensor")
-    ]
+    runs = [pc.run_folder(f"own-{mode}*") for pc in (one, lab.mac) for mode in ("fsdp", "tensor")]
+    losses = [dict(curves(run)["train/loss"]) for run in runs]
     assert losses[0][30] < losses[0][1] / 5
     assert losses[1:] == [pytest.approx(losses[0], rel=1e-4)] * 3
 
