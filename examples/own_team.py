@@ -9,7 +9,6 @@ import argparse
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -27,7 +26,7 @@ def build_model() -> nn.Module:
 
 def job(team: rdzv.Team) -> None:
     """Called for each set of workers. torch's default process group is the team."""
-    model, mesh = build_model(), init_device_mesh(device.type, (team.size,))
+    model, mesh = build_model(), team.mesh()
     if mode == "fsdp":
         sharded = fully_shard(model, mesh=mesh)
         sharded.set_gradient_divide_factor(1.0)  # FSDP must sum the gradients, as commit takes the mean

@@ -16,6 +16,7 @@ from torch import nn
 import rdzv
 from rdzv.checkpoint.export import export
 from rdzv.layout import RunFolder
+from rdzv.replica import watchdog
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.harness.processes import until
 from tests.workload.checker import check, curves, newest
@@ -154,6 +155,17 @@ def test_a_job_that_leaves_its_loop_is_saved_there(tmp_path):
     with rdzv.Team(model, rdzv.Settings(steps=9, run="it", directory=tmp_path), torch.device("cpu")) as team:
         team.work(job)
     assert newest(tmp_path / "runs/it")[0].position.step == 3
+
+
+def test_a_job_that_hangs_before_its_first_step_says_where(tmp_path, monkeypatch, capsys):
+    def job(team):
+        until(lambda: said.append(capsys.readouterr().err) or "has been setting up for" in "".join(said), "a word")
+
+    monkeypatch.setattr(watchdog, "FIRST_DEADLINE_SECONDS", 0.3)
+    said = []
+    with rdzv.Team(nn.Linear(1, 1), rdzv.Settings(steps=1, directory=tmp_path), torch.device("cpu")) as team:
+        team.work(job)
+    assert "in job" in "".join(said)
 
 
 def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):

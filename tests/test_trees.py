@@ -6,7 +6,9 @@ import shlex
 import shutil
 import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +25,8 @@ from tests.workload.run import saved_step
 from tests.workload.tables import write_fashion, write_homes
 from train import predict, trees
 from train.boosting.grower import Order, shard
-from train.boosting.remote import Grower
+from train.boosting.loop import TreeTrainer
+from train.boosting.remote import Grower, Stalled
 from train.hydra_app import run_with_hydra
 
 each_library = pytest.mark.parametrize("library", ["lightgbm", "xgboost"])
@@ -152,6 +155,7 @@ def test_classes_are_predicted_by_name(trees_here, library, monkeypatch, target,
         ("data.target=price trees=catboost", "Choose from: lightgbm, xgboost"),
         ("data.target=price +trees.num_leafs=3", "Unknown parameter: num_leafs"),
         ("data.target=price trees.learning_rate=-1", "lightgbm cannot start: .*learning_rate"),
+        ("data.target=price +trees.boosting=rf +trees.feature_fraction=0.5", "cannot go on from a checkpoint"),
         ("data.target=price +trees.n_estimators=10", "trainer.steps counts the rounds"),
         ("data.target=town trees=xgboost +trees.objective=multi:softmax", "for classes it is fixed"),
         ("data.target=price trees=xgboost +trees.depht=3", "depht.* not used"),
@@ -174,8 +178,28 @@ def test_a_library_that_hangs_is_started_again(trees_here, monkeypatch):
     monkeypatch.setattr(Grower, "next_scores", freezing_once)
     output = trees_here("data.path=homes.csv", "data.target=price", "trainer.steps=3")
     assert re.search(
-        "(?s)Regrouping after step 1: lightgbm has stopped .it has been at one round.*has finished", output
+        "(?s)Regrouping after step 1: lightgbm has stopped .it has been at one round.*starts over.*has finished", output
     )
+
+
+@pytest.mark.parametrize(("peers", "sizes"), [("bbb", [2, 2, 1]), ("bcd", [2, 2, 2])])
+def test_only_stalls_among_the_same_workers_make_one_go_on_alone(trees_here, monkeypatch, peers, sizes):
+    grown = []
+
+    def stall(trainer, team, order):
+        grown.append(order.size)
+        raise Stalled("a peer has gone")
+
+    def work(team, job):
+        for peer in peers:
+            gather = lambda own, peer=peer: [own, peer if isinstance(own, str) else own]  # noqa: E731
+            job(SimpleNamespace(address="127.0.0.1", rank=0, size=2, gather=gather, regroup=str))
+
+    monkeypatch.setattr(TreeTrainer, "_grow", stall)
+    monkeypatch.setattr(rdzv.Team, "work", work)
+    with pytest.raises(rdzv.RdzvError, match="keeps stopping") if sizes[-1] == 1 else nullcontext():
+        trees_here("data.path=homes.csv", "data.target=price")
+    assert grown == sizes
 
 
 def test_a_missing_library_is_named_with_the_command_that_installs_it(trees_here, monkeypatch):

@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from rdzv.checkpoint.manifest import Damaged, Manifest, Part, Position
 from rdzv.checkpoint.part_archive import PartArchive
@@ -64,6 +66,12 @@ class Team(Participant):
         """At which the other workers can connect to this one. None if they meet only through the relay."""
         return self._present.address
 
+    def mesh(self) -> DeviceMesh:
+        """All workers in a row, for FSDP and DTensor."""
+        assert self._present and dist.group.WORLD
+        # DTensor's caches would take a mesh of the same name for this one, and with it an earlier rank and group.
+        return DeviceMesh.from_group(dist.group.WORLD, self._device.type, mesh_dim_names=(new_id(),))
+
     def gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, by rank."""
         with self._watchdog.paused():
@@ -105,6 +113,7 @@ class Team(Participant):
 
         `same_samples`: all workers compute one and the same loss, as under tensor parallel, so it counts once.
         """
+        self._end_work()
         shards = self._shards = Shards(state)
         shards.capture()  # what cannot be saved is better found now than after an hour
         self._load(shards)
@@ -118,6 +127,7 @@ class Team(Participant):
 
     def wait_for_more(self, reason: str) -> None:
         """In place of `steps`, on every worker, when these are too few for the job."""
+        self._watchdog.begin(None)
         if not self._cluster.has_room(self.nodes):
             raise RdzvError(reason)
         waiting = Waiting(quiet_seconds=0)
@@ -170,6 +180,7 @@ class Team(Participant):
         if self._is_stored:
             return False
         self._has_worked, self._generation_is_over = True, False
+        self._watchdog.begin("setting up")
         try:
             with lent_to_torch(group, self._watchdog.paused):
                 job(self)
@@ -179,6 +190,10 @@ class Team(Participant):
             self._save()
             self._resumes_from = self.steps_done
         return self._generation_is_over and not self._is_stored
+
+    def _end_work(self) -> None:
+        self._watchdog.made_progress()
+        self._watchdog.begin(None)
 
     def _save(self) -> None:
         if self._shards:
@@ -191,6 +206,8 @@ class Team(Participant):
         team = group.gather(new_id())[0]
         newest = self._archive.newest_whole() if group.rank == 0 else None
         text = group.broadcast_value(newest and newest.to_text(), source=0)
+        if self.steps_done and not text:
+            say("There is no whole checkpoint yet, so the run starts over.")
         self._go_to(Manifest.from_text(text) if text else None)
         if self._checkpoint and group.is_first_on_node:
             self._archive.discard_parts_up_to(self._checkpoint)
@@ -211,8 +228,7 @@ class Team(Participant):
     def _each_step(self, steps: ShardedSteps) -> Iterator[Step]:
         while not self._is_final(self._reached):
             yield self._begin_step(steps)
-            self._watchdog.made_progress()
-            self._watchdog.begin(None)
+            self._end_work()
             if (outcome := self._outcome) is None:
                 raise RdzvError("The loop must call step.commit() for each step.")
             if self._is_final(self._reached):

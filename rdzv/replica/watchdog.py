@@ -22,7 +22,7 @@ FIRST_DEADLINE_SECONDS = 600.0
 COMPILER_SLACK = 60  # torch.compile starts over at any step that brings a new shape
 DEADLINES_BEFORE_EXIT = 6
 
-Work = Literal["training", "waiting for its device", "updating", "evaluating", "reporting"]
+Work = Literal["setting up", "training", "waiting for its device", "updating", "evaluating", "reporting"]
 
 
 class Activity(NamedTuple):
@@ -92,7 +92,9 @@ class Watchdog:
         work = self._work
         if work not in self._first:
             return FIRST_DEADLINE_SECONDS
-        return max(SHORTEST_DEADLINE_SECONDS, SLACK * self._longest.get(work, self._first[work]))
+        # Setting up comes again hours later, when what it reads has left the caches.
+        shortest = SHORTEST_FIRST_DEADLINE_SECONDS if work == "setting up" else SHORTEST_DEADLINE_SECONDS
+        return max(shortest, SLACK * self._longest.get(work, self._first[work]))
 
     def _keep_watching(self) -> None:
         while not self._closed.wait(TICK_SECONDS):

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from train.boosting.libraries import Array, Problem, Rows, Wiring, use_library
+from train.boosting.libraries import Array, Library, Problem, Rows, Wiring, use_library
 
 ROWS_TRIED_OUT = 100
 SMALLEST_CHANCE = 1e-15
@@ -71,7 +71,7 @@ def serve(order: Order, answer: Callable[[Any], None]) -> None:
     library, parts = use_library(order.library), shard(order)
     problem = Problem(order.parameters, order.seed, order.features, order.classes, parts)
     few = Rows(*(each[:ROWS_TRIED_OUT] for each in parts["train"]))
-    library.try_out(problem._replace(parts={"train": few}))
+    _try_out(library, problem._replace(parts={"train": few}))
     orders = _listen()  # only now: on Windows, a thread that waits for input can hold up an import
 
     def report(predictions: dict[str, Array], get_booster: Callable[[], bytes]) -> None:
@@ -85,6 +85,18 @@ def serve(order: Order, answer: Callable[[Any], None]) -> None:
     if order.scores_first:
         report({"val": library.predict(booster, parts["val"].features, order.features)}, lambda: booster)
     library.grow(problem, Wiring(order.rank, contacts) if order.size > 1 else None, booster, order.rounds, report)
+
+
+def _try_out(library: Library, problem: Problem) -> None:
+    """Settings that can start a run but not resume one would end it at its first regroup."""
+    library.try_out(problem)
+    boosters: list[bytes] = []
+    library.grow(problem, None, b"", 1, lambda _, get_booster: boosters.append(get_booster()))
+    try:
+        library.grow(problem, None, boosters[0], 1, lambda *_: None)
+    except Exception as error:  # each library has its own
+        advice = "with these settings it cannot go on from a checkpoint. Take back those that change the kind of model"
+        raise ValueError(f"{advice}, such as trees.boosting. It says: {error}") from error
 
 
 def _listen() -> SimpleQueue[Any]:

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -28,7 +29,7 @@ from train.progress import Progress, describe
 from train.sweep import present_job
 
 MACHINE_KEYS = {"device", "device_type", "num_threads", "nthread", "n_jobs"}
-MOST_STALLS = 2  # in a row; a lost node causes one
+MOST_STALLS = 2  # in a row, among the same workers; a lost node causes one too
 FEWEST_ROWS = 10  # of each part, for each worker
 
 
@@ -73,6 +74,8 @@ class TreeTrainer:
         self._empty = empty
         self._progress = progress
         self._stalls = 0
+        self._id = secrets.token_hex(8)
+        self._workers: set[str] = set()
         self._order = Order(
             library=config.library,
             parameters=config.parameters,
@@ -87,6 +90,8 @@ class TreeTrainer:
 
     def train(self, team: rdzv.Team) -> None:
         """For as long as the workers stay the same."""
+        if (workers := set(team.gather(self._id))) != self._workers:
+            self._workers, self._stalls = workers, 0
         order = self._order.model_copy(update={"address": team.address, "rank": team.rank, "size": team.size})
         if team.size > 1 and (obstacle := self._obstacle(team)):
             rdzv.say(f"The first worker grows the trees alone, and the others stand by: {obstacle}.")
@@ -94,6 +99,8 @@ class TreeTrainer:
         try:
             if order.size > 1 and self._config.trainer.compare:
                 self._compare(team, order)
+            elif self._config.trainer.compare:
+                rdzv.say("trainer.compare has nothing to compare while one worker grows the trees.")
             self._grow(team, order if order.size > 1 or team.rank == 0 else None)
         except Stalled as error:
             self._stalls += 1
@@ -122,7 +129,8 @@ class TreeTrainer:
                     rest = {"rounds": order.rounds - team.steps_done, "scores_first": step.is_evaluation}
                     booster = base64.b64encode(forest.stored.booster).decode()
                     grower = running.enter_context(Grower(team, order.model_copy(update=rest | {"booster": booster})))
-                    forest.get_booster = grower.booster if team.rank == 0 else bytes  # all have the same trees
+                    # All have the same trees, so only the first worker's part of a checkpoint holds them.
+                    forest.get_booster = grower.booster if team.rank == 0 else lambda: b""
                 if grower and not (step.is_evaluation and scores):
                     scores = grower.next_scores()
                 if grower:

@@ -1,14 +1,11 @@
 """What the loop asks of a way to divide the model, and what the three ways share."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import rdzv
@@ -92,13 +89,6 @@ class CuttingEngine(Engine):
                     f"The model does not fit: as one of {team.size}, {worker.name} needs {gigabytes(need)}, "
                     f"and has {gigabytes(worker.memory)}."
                 )
-
-    def mesh(self) -> DeviceMesh:
-        assert dist.group.WORLD
-        # DTensor's caches would take a mesh of the same name for this one, and with it an earlier group.
-        return DeviceMesh.from_group(
-            dist.group.WORLD, self.hardware.device.type, mesh_dim_names=(secrets.token_hex(4),)
-        )
 
 
 def weigh(step: rdzv.Step, loss: Tensor, metrics: dict[str, Tensor], weight: float) -> Tensor:

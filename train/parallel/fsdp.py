@@ -33,7 +33,7 @@ class Fsdp(CuttingEngine):
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
         self.require_room(team, self.training_bytes(self.blueprint.model.parameters()) / team.size)
         model = self.blueprint.copy(lambda each: each if isinstance(each, nn.Parameter) else each.clone())
-        uses, mesh = _uses(model), self.mesh()
+        uses, mesh = _uses(model), team.mesh()
         # A parameter that is tied to one outside its layer is left to the model as a whole.
         layers = [each for each in _layers(model) if _uses(each).items() <= uses.items()]
         names = {module: name for name, module in model.named_modules()}

@@ -105,6 +105,7 @@ class _Stage(nn.Module):
             module.train(not step.is_evaluation)
         for _, alike in groupby(self._load(step, loader), _Piece.shapes):
             while pieces := list(islice(alike, MOST_IN_A_ROW)):
+                # torch would cut a batch up itself, so it is given a blank ticket for each micro-batch.
                 self._pieces, tickets = iter(pieces), torch.zeros(len(pieces))
                 self._schedule_for(pieces).step(*[tickets] * (self._rank == 0), target=tickets, return_outputs=False)
 

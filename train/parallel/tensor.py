@@ -42,7 +42,7 @@ class TensorParallel(CuttingEngine):
         return {"the device (parallel=tensor needs like ones)": f"{card} in {self.hardware.precision}"}
 
     def divide(self, team: rdzv.Team) -> tuple[nn.Module, Compute]:
-        mesh, device = self.mesh(), self.hardware.device
+        mesh, device = team.mesh(), self.hardware.device
         self._rehearse(team, mesh)
         if team.nodes > 1:
             rdzv.say("parallel=tensor waits for the link in every layer. Between PCs, parallel=pipeline is faster.")
