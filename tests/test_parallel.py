@@ -1,8 +1,10 @@
 """parallel=fsdp, pipeline and tensor, judged against parallel=data in one process."""
 
+import gc
 import re
 import shlex
 import shutil
+import weakref
 from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
@@ -166,6 +168,22 @@ def test_a_job_that_hangs_before_its_first_step_says_where(tmp_path, monkeypatch
     with rdzv.Team(nn.Linear(1, 1), rdzv.Settings(steps=1, directory=tmp_path), torch.device("cpu")) as team:
         team.work(job)
     assert "in job" in "".join(said)
+
+
+def test_a_regroup_frees_the_last_jobs_model_without_a_pass_over_all_of_torch(tmp_path):
+    def job(team):
+        assert not any(each() for each in earlier)
+        assert len(gc.get_objects()) < everything / 10
+        model = nn.Linear(1, 1)
+        model.cycle = [model]
+        earlier.append(weakref.ref(model))
+        if len(earlier) < 3:
+            team.regroup("for the test")
+
+    earlier, everything = [], len(gc.get_objects())
+    with rdzv.Team(nn.Linear(1, 1), rdzv.Settings(steps=1, directory=tmp_path), torch.device("cpu")) as team:
+        team.work(job)
+    assert len(earlier) == 3 and gc.get_freeze_count() == 0
 
 
 def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):

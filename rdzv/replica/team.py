@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -152,6 +152,14 @@ class Team(Participant):
     @property
     def _is_stored(self) -> bool:
         return self._checkpoint is not None and self._is_final(self._checkpoint.position)
+
+    def _open(self, opened: ExitStack) -> None:
+        # A collection stops the threads that show this worker to be alive. Were each regroup's to go through all of
+        # torch's objects, a busy PC would seem lost just then, and cause the next regroup.
+        gc.collect()
+        gc.freeze()
+        opened.callback(gc.unfreeze)
+        super()._open(opened)
 
     def _look_for_checkpoint(self) -> None:
         found = self._archive.find()
