@@ -30,7 +30,7 @@ def instruction(image, name):
 def test_the_demo_reaches_its_accuracy_and_leaves_nothing_running(lab):
     """With torch loaded as a user loads it, since our handler is registered in the middle of that."""
     pc = lab.machine("pc")
-    output = pc.python(ROOT / "scripts/demo.py", "trainer.epochs=2", env={"RDZV_TEST_WHOLE_TORCH": 1}).wait(seconds=550)
+    output = pc.python(ROOT / "scripts/demo.py", "trainer.epochs=2", env={"RDZV_TEST_WHOLE_TORCH": 1}).wait()
     assert float(re.search(r"^Result: val/accuracy (\S+)", output, re.MULTILINE)[1]) >= 0.88
     assert "2 workers on 2 nodes" in output
     assert (pc.folder / re.search(r"tensorboard --logdir (\S+)", output)[1]).is_dir()

@@ -18,7 +18,7 @@ from tests.workload.prose import ProseJob, check_alike, start_with_controls
 from tests.workload.run import saved_step
 from tests.workload.tables import write_homes
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(2400)]  # with Wine's set-up
 
 JOB = Job(portable=True)
 NOISE = r"Traceback|libuv|Unicode\w*Error|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
@@ -102,8 +102,9 @@ def test_plain_scripts(lab, windows):
         assert f"[rank {rank}] gathered=[0, 1]" in clean(node.wait())
     pc = windows("pc")
     node = pc.start(pc.launcher, "--standalone", "--nproc_per_node=2", WORKLOAD / "collectives.py", "auto")
-    # Here the agent has a store of its own, and warns of IPv6 before any code of ours can tell it not to.
+    # Here the agent runs torch's own handler, which warns of IPv6, and on a busy machine of its late heartbeats.
     output = re.sub(r".*The client socket has failed to connect.*", "", node.wait(), count=1)
+    output = re.sub(r".*dynamic_rendezvous\.py.*keep-alive heartbeat.*", "", output)
     assert clean(output).count("All operations work") == 2
 
 

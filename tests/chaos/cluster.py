@@ -43,6 +43,6 @@ class Cluster:
     def finish(self):
         full_speed(*self.pcs)
         for node in self.nodes.values():
-            node.wait(seconds=300)
+            node.wait()
         for process in self.lab.processes:
             assert "Traceback" not in process.output, f"{process.log}:\n{process.output}"

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-PATIENCE_SECONDS = 400  # Wine, beside other tests on two cores, takes two minutes to start a node
+PATIENCE_SECONDS = 800  # beside other tests on two slow cores, the demo and a start under Wine take half of it
 MARK = "RDZV_TEST_LOG"
 
 
