@@ -16,6 +16,7 @@ from train.seeds import reseed
 
 torch.set_num_threads(1)  # tiny models only lose by more, and badly so beside other processes
 
+NO_TIMED_SAVES = "checkpoint.every_seconds=86400"  # else a slow machine would save where a fast one does not
 SYNC_SETTINGS = {
     "exact": ["sync.bucket_mb=0.001"],
     "powersgd": ["sync.rank=2", "sync.warmup_steps=10"],
@@ -60,6 +61,7 @@ class Job:
             f"trainer.global_batch={self.global_batch}",
             f"trainer.micro_batch={self.micro_batch}",
             f"trainer.eval_every={self.eval_every}",
+            NO_TIMED_SAVES,
             f"sync={self.sync}",
             *SYNC_SETTINGS.get(self.sync, []),
             *["+task.portable=true"] * self.portable,

@@ -8,12 +8,13 @@ import torch
 
 from tests.harness.lab import MAIN, WORKLOAD
 from tests.workload.checker import curves, newest
+from tests.workload.job import NO_TIMED_SAVES
 
 # An epoch has three steps. The last is short, and so is the last micro-batch of each.
 SETTINGS = [
     *("task=text", "task._target_=tests.workload.teamwork.Prose", "task.context=8", "task.sample_bytes=0"),
     *("trainer.precision=fp64", "trainer.global_batch=18", "trainer.micro_batch=5", "trainer.clip_norm=0.5"),
-    *("trainer.eval_every=4", "schedule=constant", "optimizer.lr=0.0005", "run=it"),
+    *("trainer.eval_every=4", "schedule=constant", "optimizer.lr=0.0005", "run=it", NO_TIMED_SAVES),
 ]
 
 
