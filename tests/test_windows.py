@@ -153,7 +153,9 @@ def test_a_windows_pc_pairs_and_trains_with_a_linux_one_through_the_relay(lan, w
     assert "all 2 PCs reach each other" in report
     full_speed(pc)
     for node in nodes:
-        assert clean(node.wait()).count("Using the relay") == 1
+        # A node whose script is slow to open its Replica takes it for an ordinary one, and rightly warns.
+        output = re.sub(r"Warning: .* which Gloo cannot join\. An ordinary DDP script would hang.*", "", node.wait())
+        assert clean(output).count("Using the relay") == 1
     check(lan.mac.run_folder(), job)
 
 
