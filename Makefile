@@ -42,9 +42,10 @@ suite: $(INSTALLED)
 quick: lint ## Run the checks and the tests that start no training process
 	$(BIN)/python -m pytest -m "not slow" $(ARGS)
 
-lint: $(INSTALLED) ## Run ruff and mypy
+lint: $(INSTALLED) ## Run ruff, import-linter and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: $(INSTALLED) ## Format the code and sort its imports

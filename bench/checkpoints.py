@@ -11,13 +11,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from rdzv.checkpoint.archive import Archive
-from rdzv.checkpoint.manifest import Position
-from rdzv.checkpoint.snapshot import State
-from rdzv.files import flush_to_disk
-from rdzv.hub.client import Hub
-from rdzv.identity import Identity
-from rdzv.layout import RunFolder
+from rdzv.base.files import flush_to_disk
+from rdzv.base.identity import Identity
+from rdzv.base.paths import RunFolder
+from rdzv.client.hub import Hub
+from rdzv.formats.manifest import Position
+from rdzv.worker.checkpoints.manager import CheckpointManager
+from rdzv.worker.checkpoints.state import State
 from tests.harness.lab import Lab
 
 
@@ -50,7 +50,7 @@ def _measure(megabytes: int, folder: Path) -> str:
         coordinator = lab.serve().popen.pid
         access = lab.access()
         hub = Hub(access, access.endpoints[0])
-        archive = Archive(RunFolder(folder, "bench"), hub, Identity(), keep=1)
+        archive = CheckpointManager(RunFolder(folder, "bench"), hub, Identity(), keep=1)
         with _peak_growth(os.getpid()) as worker_memory, _peak_growth(coordinator) as hub_memory:
             started = time.perf_counter()
             archive.save(State({"model": model}).capture(), Position(step=1))

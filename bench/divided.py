@@ -30,7 +30,7 @@ def _readings(node: Any, moment: str) -> list[dict[str, Any]]:
     return [each for each in found if each["moment"] == moment and (moment != "step" or each["held"])]
 
 
-def _growth(nodes: list[Any], moment: str) -> float:
+def _scale_up(nodes: list[Any], moment: str) -> float:
     return float(max(_readings(node, moment)[-1]["peak"] - _readings(node, "empty")[0]["peak"] for node in nodes) / 1e6)
 
 
@@ -53,7 +53,7 @@ def _measure(mode: str, text: bytes) -> tuple[float, ...]:
             print(*(node.output for node in first + resumed), file=sys.stderr)
             seconds = median(later["time"] - each["time"] for each, later in pairwise(_readings(first[0], "step")))
             held = max(_readings(node, "step")[-1]["held"] for node in first) / 1e6
-            peaks = _growth(first, "step"), _growth(first, "ready"), _growth(resumed, "ready")
+            peaks = _scale_up(first, "step"), _scale_up(first, "ready"), _scale_up(resumed, "ready")
             return BATCH * CONTEXT / seconds, held, *peaks
         finally:
             lab.close()

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from rdzv.access import Access
-from rdzv.errors import GenerationBroken
-from rdzv.etcd import Etcd
-from rdzv.membership.board import Board
+from rdzv.base.errors import GenerationBroken
+from rdzv.client.access import Access
+from rdzv.client.etcd import Etcd
+from rdzv.membership.generation_store import GenerationStore
+from rdzv.membership.mirror import EtcdMirror
 from rdzv.membership.records import Member
 from rdzv.membership.session import Session
-from rdzv.membership.space import Space
 from tests.harness.lab import Lab
 
 LEASE_SECONDS = 30  # the members share one interpreter, which would starve short leases
@@ -32,7 +32,7 @@ def _meet(session: Session, size: int) -> None:
         generation = session.next_generation(lambda: len(session.view.members) >= size, bool, lambda _: None)
         assert generation is not None
         try:
-            Space(session, generation, partial(session.check_forming, generation)).exchange("ready")
+            GenerationStore(session, generation, partial(session.check_forming, generation)).exchange("ready")
         except GenerationBroken:
             continue
         assert len(generation.members) == size
@@ -41,9 +41,9 @@ def _meet(session: Session, size: int) -> None:
 
 def _measure(access: Access, size: int) -> list[tuple[float, int, int]]:
     def enter(number: int) -> Session:
-        board = Board(Etcd(Access(**access.model_dump())), f"bench-{size}")
+        mirror = EtcdMirror(Etcd(Access(**access.model_dump())), f"bench-{size}")
         member = Member(id=f"{number:03}", node=f"{number}", name=f"{number}", address="127.0.0.1", max_nodes=size)
-        return Session(board, "nodes", member, LEASE_SECONDS)
+        return Session(mirror, "nodes", member, LEASE_SECONDS)
 
     results = []
     sessions: list[Session] = []

@@ -4,52 +4,52 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rdzv.checkpoint.snapshot import Stateful
-    from rdzv.console import say
-    from rdzv.control.coordinator import Coordinator
-    from rdzv.devices import pick_device
-    from rdzv.doctor.examine import check_health
-    from rdzv.doctor.results import Health
-    from rdzv.downloads import cached, debian_package, download
-    from rdzv.errors import Diverged, RdzvError
-    from rdzv.failures import explain_errors
-    from rdzv.fetching import fetch_shared, fetch_weights
-    from rdzv.files import read_text
+    from rdzv.base.console import say
+    from rdzv.base.devices import pick_device
+    from rdzv.base.downloads import cached, debian_package, download
+    from rdzv.base.errors import Diverged, RdzvError
+    from rdzv.base.failures import explain_errors
+    from rdzv.base.files import read_text
+    from rdzv.client.fetching import fetch_shared, fetch_weights
+    from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
     from rdzv.group.tcp_store import host_store
-    from rdzv.replica.replica import Replica
-    from rdzv.replica.settings import Settings, SweepJob
-    from rdzv.replica.step import Step
-    from rdzv.replica.team import Team
-    from rdzv.speed.balance import Share
     from rdzv.sync.settings import Sync
+    from rdzv.sync.speed.balance import Share
+    from rdzv.tools.control.coordinator import Coordinator
+    from rdzv.tools.doctor.examine import check_health
+    from rdzv.tools.doctor.results import Health
+    from rdzv.worker.replica import Replica
+    from rdzv.worker.settings import Settings, SweepJob
+    from rdzv.worker.step import Step
+    from rdzv.worker.team import Team
 else:
     # Lazy, because the coordinator must not load torch, and torch loads this package on import.
     _HOMES = {
-        "Coordinator": "control.coordinator",
-        "Diverged": "errors",
-        "Health": "doctor.results",
-        "RdzvError": "errors",
-        "Replica": "replica.replica",
-        "Settings": "replica.settings",
-        "Share": "speed.balance",
-        "Stateful": "checkpoint.snapshot",
-        "Step": "replica.step",
-        "SweepJob": "replica.settings",
+        "Coordinator": "tools.control.coordinator",
+        "Diverged": "base.errors",
+        "Health": "tools.doctor.results",
+        "RdzvError": "base.errors",
+        "Replica": "worker.replica",
+        "Settings": "worker.settings",
+        "Share": "sync.speed.balance",
+        "Stateful": "formats.snapshot",
+        "Step": "worker.step",
+        "SweepJob": "worker.settings",
         "Sync": "sync.settings",
-        "Team": "replica.team",
-        "cached": "downloads",
-        "check_health": "doctor.examine",
-        "debian_package": "downloads",
-        "download": "downloads",
-        "explain_errors": "failures",
-        "fetch_shared": "fetching",
-        "fetch_weights": "fetching",
+        "Team": "worker.team",
+        "cached": "base.downloads",
+        "check_health": "tools.doctor.examine",
+        "debian_package": "base.downloads",
+        "download": "base.downloads",
+        "explain_errors": "base.failures",
+        "fetch_shared": "client.fetching",
+        "fetch_weights": "client.fetching",
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
-        "pick_device": "devices",
-        "read_text": "files",
-        "say": "console",
+        "pick_device": "base.devices",
+        "read_text": "base.files",
+        "say": "base.console",
     }
 
     def __getattr__(name):

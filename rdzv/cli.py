@@ -11,23 +11,23 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rdzv.access import patiently
-from rdzv.addresses import ETCD_PORT, HUB_PORT_OFFSET, LOOPBACK, TENSORBOARD_PORT
-from rdzv.checkpoint.export import export as export_weights
-from rdzv.console import count, say
-from rdzv.control import sharing
-from rdzv.control.beacons import INTERVAL_SECONDS
-from rdzv.control.coordinator import Coordinator
-from rdzv.control.status import RunStatus
-from rdzv.control.stopping import how_safe
-from rdzv.control.tables import runs_view, status_view
-from rdzv.doctor.examine import check_health
-from rdzv.doctor.report import show
-from rdzv.etcd import Etcd
-from rdzv.failures import explain_errors
-from rdzv.layout import RunFolder
-from rdzv.pairing.discovery import discover, given_access, note_as_used
-from rdzv.ssh import job
+from rdzv.base.addresses import ETCD_PORT, HUB_PORT_OFFSET, LOOPBACK, TENSORBOARD_PORT
+from rdzv.base.console import count, say
+from rdzv.base.failures import explain_errors
+from rdzv.base.paths import RunFolder
+from rdzv.client.access import patiently
+from rdzv.client.etcd import Etcd
+from rdzv.client.pairing.discovery import discover, given_access, note_as_used
+from rdzv.membership.status import INTERVAL_SECONDS
+from rdzv.tools.control import sharing
+from rdzv.tools.control.coordinator import Coordinator
+from rdzv.tools.control.status import RunStatus
+from rdzv.tools.control.stopping import how_safe
+from rdzv.tools.control.tables import runs_view, status_view
+from rdzv.tools.doctor.examine import check_health
+from rdzv.tools.doctor.report import show
+from rdzv.tools.export import export as export_weights
+from rdzv.tools.ssh import job
 
 app = typer.Typer(
     help="Elastic PyTorch training on the machines you own.",
@@ -64,7 +64,7 @@ def serve(
     tensorboard_port: Annotated[int, typer.Option(min=1, max=65500, help="The first to try.")] = TENSORBOARD_PORT,
 ) -> None:
     """Run the coordinator: etcd, the hub and TensorBoard."""
-    from rdzv.coordinator.serve import Options, Server  # the hub's libraries would slow every command's start
+    from rdzv.server.serve import Options, Server  # the hub's libraries would slow every command's start
 
     options = Options(
         directory.expanduser(), port, is_open, tensorboard, tensorboard_host, tensorboard_port, reset_pairings
@@ -203,7 +203,7 @@ def export(
     directory: Directory = OUTPUTS,
 ) -> None:
     """Write a run's newest weights, under the model's own names."""
-    from rdzv.control.furthest import furthest_step  # TensorBoard's formats would slow every command's start
+    from rdzv.tools.control.furthest import furthest_step  # TensorBoard's formats would slow every command's start
 
     folder = RunFolder(directory.expanduser(), run)
     manifest = export_weights(folder, file.expanduser())

@@ -17,7 +17,7 @@ NO_GLOO = (
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     capability: float | None  # old drivers do not tell
     driver: int
@@ -27,11 +27,11 @@ class Card:
 class Build:
     name: str
     oldest_driver: int
-    oldest_card: float
-    newest_card: float
+    oldest_gpu: float
+    newest_gpu: float
 
-    def runs_on(self, card: Card) -> bool:
-        return card.capability is None or self.oldest_card <= card.capability <= self.newest_card
+    def runs_on(self, card: Gpu) -> bool:
+        return card.capability is None or self.oldest_gpu <= card.capability <= self.newest_gpu
 
 
 # From the support matrix in torch's RELEASE.md. A driver runs every CUDA of its own major version.
@@ -57,21 +57,21 @@ def ask_driver(fields: str) -> list[dict[str, str]]:
     return [dict(zip(names, row)) for row in rows if len(row) >= len(names)]
 
 
-def find_cards() -> list[Card]:
+def find_gpus() -> list[Gpu]:
     """The NVIDIA cards that the driver shows."""
     for fields in ("driver_version,compute_cap,name", "driver_version,name"):
         with suppress(ValueError):
-            if cards := [_card(row) for row in ask_driver(fields)]:
+            if cards := [_gpu(row) for row in ask_driver(fields)]:
                 return cards
     return []
 
 
-def _card(row: dict[str, str]) -> Card:
+def _gpu(row: dict[str, str]) -> Gpu:
     capability = float(row["compute_cap"]) if "compute_cap" in row else None
-    return Card(row["name"].strip(), capability, int(row["driver_version"].partition(".")[0]))
+    return Gpu(row["name"].strip(), capability, int(row["driver_version"].partition(".")[0]))
 
 
-def choose_build(cards: list[Card]) -> str:
+def choose_build(cards: list[Gpu]) -> str:
     """The newest build that all cards can run or, if none can, that the newest card can."""
     newest = max(cards, key=lambda card: card.capability or 0)
     fitting = [build for build in BUILDS if all(map(build.runs_on, cards))]
@@ -89,7 +89,7 @@ def choose_build(cards: list[Card]) -> str:
 
 def why_no_cuda(cuda_version: str | None) -> str | None:
     """Why a torch built for this CUDA cannot use the machine's NVIDIA card, with the fix. None: there is no card."""
-    cards = find_cards()
+    cards = find_gpus()
     if not cards:
         return None
     try:

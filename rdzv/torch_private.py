@@ -99,7 +99,7 @@ def is_compiling(frame: FrameType | None) -> bool:
 
 
 @cache
-def mend_windows_store() -> None:
+def fix_windows_store() -> None:
     """Its wheels are built without libuv, which a TCPStore wants unless it is told otherwise."""
     import torch.distributed as dist
 
@@ -107,7 +107,7 @@ def mend_windows_store() -> None:
     dist.TCPStore.__init__ = lambda *given, **named: start(*given, **{"use_libuv": False, **named})  # type: ignore
 
 
-def mend_windows_signals() -> None:
+def fix_windows_signals() -> None:
     """torch stops a worker with CTRL_C_EVENT, which also kills the agent, and passes on SIGINT, which raises."""
     from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler

@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
-from rdzv.addresses import ETCD_PORT, HUB_PORT_OFFSET
-from rdzv.coordinator.ports import holder_of
-from rdzv.doctor import machine
+from rdzv.base.addresses import ETCD_PORT, HUB_PORT_OFFSET
+from rdzv.server.ports import holder_of
+from rdzv.tools.doctor import machine
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = Path(sys.executable).parent

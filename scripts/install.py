@@ -25,7 +25,7 @@ TORCH = [
     # For macOS 13 and older, the last torch is 2.11. An Intel Mac gets none.
     f"torch<={installation.TESTED_TORCH}; sys_platform == 'darwin' and platform_machine == 'arm64'",
 ]
-FETCH_ETCD = "import rdzv, rdzv.coordinator.etcd_binary as etcd; rdzv.explain_errors(); etcd.find_etcd()"
+FETCH_ETCD = "import rdzv, rdzv.server.etcd_binary as etcd; rdzv.explain_errors(); etcd.find_etcd()"
 ONLY_FOR_TRAINING = ["torch", "hydra-core", "omegaconf"]
 LONGEST_WINDOWS_PATH = 259
 LONGEST_PATH_IN_TORCH = 167
@@ -95,7 +95,7 @@ def choose_build(asked: str) -> str | None:
         return None  # it has one build
     if asked != "auto":
         return asked
-    cards = installation.find_cards()
+    cards = installation.find_gpus()
     if not cards:
         print("No NVIDIA driver found. If this PC has such a card, install its driver and run this again.")
         return None
@@ -192,9 +192,9 @@ def install_everything(build: str | None, torch_index: str, extras: str) -> None
         install(f"torch=={installation.TESTED_TORCH}+{build}", "--index-url", f"{torch_index.rstrip('/')}/{build}")
     install("--quiet", *TORCH, "--editable", f"{ROOT}[{extras}]")
     sys.stdout.flush()
-    if subprocess.run([str(PROGRAMS / "python"), "-m", "rdzv.doctor.trial"]).returncode != 0:
+    if subprocess.run([str(PROGRAMS / "python"), "-m", "rdzv.tools.doctor.trial"]).returncode != 0:
         sys.exit(STOPPED)
-    if extras == "dev" and installation.find_cards():
+    if extras == "dev" and installation.find_gpus():
         subprocess.run([str(PROGRAMS / "python"), "-c", FETCH_ETCD])  # so that `make gpu-check` needs no network
 
 

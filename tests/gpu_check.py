@@ -25,8 +25,8 @@ from rich.text import Text
 
 import rdzv
 from bench import one_worker
-from rdzv.coordinator.etcd_binary import find_etcd
-from rdzv.installation import INSTALLER, find_cards
+from rdzv.installation import INSTALLER, find_gpus
+from rdzv.server.etcd_binary import find_etcd
 from tests.harness.processes import marked
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -144,7 +144,7 @@ def main(arguments):
         raise rdzv.RdzvError(f"This needs the tools for the tests. To install them, run: {INSTALLER}")
     # Only these, so that a library that other tests lack cannot fail the check.
     files = [path for path in ROOT.glob("tests/**/test_*.py") if b"mark.cuda" in path.read_bytes()]
-    if not torch.cuda.is_available() and not find_cards():
+    if not torch.cuda.is_available() and not find_gpus():
         code = show(run_tests([*files, *for_pytest], TOTAL_SECONDS) | {TIMING: Row("skipped", "needs a CUDA GPU")})
         print("Nothing was checked: this machine has no NVIDIA GPU, or no driver for it.")
         return code

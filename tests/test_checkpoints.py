@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rdzv
-from rdzv.checkpoint.archive import Archive
-from rdzv.checkpoint.export import export
-from rdzv.checkpoint.manifest import Damaged, Manifest, Position
-from rdzv.checkpoint.snapshot import Snapshot, State
-from rdzv.identity import Identity
-from rdzv.layout import RunFolder
+from rdzv.base.identity import Identity
+from rdzv.base.paths import RunFolder
+from rdzv.formats.manifest import Damaged, Manifest, Position
+from rdzv.formats.snapshot import Snapshot
+from rdzv.tools.export import export
+from rdzv.worker.checkpoints.manager import CheckpointManager
+from rdzv.worker.checkpoints.state import State
 from tests.harness.disks import Disk
 from tests.harness.lab import MAIN
 from tests.harness.lan import can_make_namespaces
@@ -181,7 +182,9 @@ def test_export_names_the_runs_that_exist(train_here):
 def test_a_checkpoint_goes_to_the_hub_only_after_its_metrics(tmp_path):
     answers, uploaded_after = [True, False, False, True], []
     hub = SimpleNamespace(upload=lambda *_, **__: uploaded_after.append(list(answers)) or True)
-    archive = Archive(RunFolder(tmp_path, "run"), hub, Identity(), keep=1, send_metrics=lambda _: answers.pop(0))
+    archive = CheckpointManager(
+        RunFolder(tmp_path, "run"), hub, Identity(), keep=1, send_metrics=lambda _: answers.pop(0)
+    )
     archive.save(State({"model": torch.nn.Linear(1, 1)}).capture(), Position(step=1))
     assert archive.wait_until_delivered(60)
     archive.close()

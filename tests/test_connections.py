@@ -11,15 +11,15 @@ from functools import partial
 import pytest
 import torch.distributed as dist
 
-from rdzv.addresses import Endpoint
+from rdzv.base.addresses import Endpoint
+from rdzv.base.threads import in_background
+from rdzv.base.timeouts import timeouts
 from rdzv.group import gloo
 from rdzv.group.backend import StagedGroup
-from rdzv.membership.pulse import TICK_SECONDS, Pulse, Pulses
-from rdzv.network.door import Door
-from rdzv.replica import probes, watchdog
-from rdzv.replica.probes import Prober, Target
-from rdzv.threads import in_background
-from rdzv.torchrun import stand_in
+from rdzv.health import stand_in, watchdog
+from rdzv.health.probe_server import ProbeServer
+from rdzv.health.prober import Prober, Target
+from rdzv.health.pulse import TICK_SECONDS, Pulse, Pulses
 from tests.harness.processes import until
 
 
@@ -34,7 +34,7 @@ from tests.harness.processes import until
 def test_a_connect_that_never_returns_is_given_up(connect, tmp_path, monkeypatch):
     """As Gloo's does on Windows and macOS."""
     monkeypatch.setattr(dist.ProcessGroupGloo, "__init__", lambda *_: threading.Event().wait())
-    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT", timedelta(seconds=0.1))
+    monkeypatch.setattr(timeouts, "gloo_connect", 0.1)
     tries = [in_background(partial(connect, dist.FileStore(str(tmp_path / "store"), 2), n), "try") for n in (0, 1)]
     for each in tries:
         with pytest.raises(gloo.CannotConnect, match=r"no connection after 0\.1 s"):
@@ -53,21 +53,21 @@ def found(prober, target, state):
 def test_a_death_shows_where_a_closed_port_is_silent(lan):
     script = """
 import os, signal
-from rdzv.addresses import Endpoint
-from rdzv.network.door import Door, knock
-from rdzv.replica.probes import Prober, Target
+from rdzv.base.addresses import Endpoint
+from rdzv.health.probe_server import ProbeServer, probe
+from rdzv.health.prober import Prober, Target
 from tests.harness.processes import until
 
 reader, writer = os.pipe()
 if not (peer := os.fork()):
-    door = Door("peer", "127.0.0.1")
+    door = ProbeServer("peer", "127.0.0.1")
     os.write(writer, b"%d" % door.port)
-    until(lambda: door._lines, "a line", seconds=30)
+    until(lambda: door._idle, "a line", seconds=30)
     os.kill(os.getpid(), signal.SIGKILL)
 door, prober = Endpoint("127.0.0.1", int(os.read(reader, 9))), Prober()
 prober.ask(Target("peer", door, "node", door, "127.0.0.1"), 0)
 until(lambda: "peer" in prober.died_at, "the death", seconds=30)
-assert knock("peer", door, 0.3).failure == "silent"
+assert probe("peer", door, 0.3).failure == "silent"
 """
     pc = lan.machine("pc")
     pc.port.silence_closed_ports()
@@ -75,22 +75,22 @@ assert knock("peer", door, 0.3).failure == "silent"
 
 
 def test_a_line_that_breaks_while_the_door_answers_is_no_death(monkeypatch):
-    monkeypatch.setattr(probes, "CONFIRM_SECONDS", 30)
-    with closing(Door("peer", "127.0.0.1")) as door, closing(Prober()) as prober:
+    monkeypatch.setattr(timeouts, "confirm_death", 30)
+    with closing(ProbeServer("peer", "127.0.0.1")) as door, closing(Prober()) as prober:
         found(prober, target := target_of(door.port), "well")
-        (first,) = until(lambda: door._lines.copy(), "a line")
+        (first,) = until(lambda: door._idle.copy(), "a line")
         first.shutdown(socket.SHUT_RDWR)
-        until(lambda: door._lines - {first}, "another line", seconds=60)
+        until(lambda: door._idle - {first}, "another line", seconds=60)
         assert prober.answers(target)
         door.close()
         found(prober, target, "gone")
 
 
 def test_a_mute_worker_is_well_for_as_long_as_its_node_names_it(monkeypatch):
-    monkeypatch.setattr(probes, "TIMEOUTS_SECONDS", (0.1, 0.1, 0.1))
+    monkeypatch.setattr(timeouts, "probes", (0.1, 0.1, 0.1))
     with (
         socket.create_server(("127.0.0.1", 0)) as mute,
-        closing(Door("node", "127.0.0.1", lambda: "sibling peer")) as node,
+        closing(ProbeServer("node", "127.0.0.1", lambda: "sibling peer")) as node,
         closing(Prober()) as prober,
     ):
         target = target_of(mute.getsockname()[1], node.port)
@@ -102,8 +102,8 @@ def test_a_mute_worker_is_well_for_as_long_as_its_node_names_it(monkeypatch):
 def test_torchrun_counts_a_hold_of_the_gil_so_the_deadline_is_learnt_but_not_a_suspension(lab):
     script = """
 import ctypes, os, signal, sys
-from rdzv.membership.pulse import open_pulse
-from rdzv.replica.watchdog import Watchdog
+from rdzv.health.pulse import open_pulse
+from rdzv.health.watchdog import Watchdog
 signal.signal(signal.SIGUSR1, lambda *_: None)
 dog = Watchdog(bool, bool)
 dog.begin("training")

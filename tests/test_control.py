@@ -14,12 +14,12 @@ from rich.console import Console
 from safetensors.torch import load_file
 
 import rdzv
-from rdzv.control import gauges
-from rdzv.control.beacons import NodeBeacon, WorkerBeacon
-from rdzv.control.status import describe
-from rdzv.control.tables import status_view
-from rdzv.hub.messages import StoredRun
-from rdzv.ssh.hosts import Host, read_hosts
+from rdzv.formats.hub_messages import StoredRun
+from rdzv.membership.status import NodeReport, WorkerReport
+from rdzv.tools.control.status import describe
+from rdzv.tools.control.tables import status_view
+from rdzv.tools.ssh.hosts import Host, read_hosts
+from rdzv.torchrun import machine_status
 from tests.harness.lab import BIN, ROOT, free_port
 from tests.harness.processes import until
 from tests.harness.ssh import ODD, Ssh, copy_project
@@ -240,12 +240,12 @@ def test_status_shows_each_card_and_names_stay_text(tmp_path, monkeypatch, capsy
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("COLUMNS", "150")
-    gauges._gpus.cache_clear()
-    machine = gauges.read_machine(
+    machine_status._gpus.cache_clear()
+    machine = machine_status.read_machine(
         SimpleNamespace(name="[red]\x1b", address="10.0.0.2", place=SimpleNamespace(system="Windows"))
     )
-    nodes = [NodeBeacon(node=id_, rdzv_id="none", machine=machine, waiting="") for id_ in "12"]
-    worker = WorkerBeacon(
+    nodes = [NodeReport(node=id_, rdzv_id="none", machine=machine, waiting="") for id_ in "12"]
+    worker = WorkerReport(
         node="1",
         run="text-1",
         step=40,

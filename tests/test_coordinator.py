@@ -12,13 +12,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from rdzv import downloads
-from rdzv.access import Access
-from rdzv.addresses import parse_endpoints
-from rdzv.coordinator import etcd_binary
-from rdzv.errors import RdzvError, Unreachable
-from rdzv.etcd import Etcd
-from rdzv.hub.client import Hub
+from rdzv.base import downloads
+from rdzv.base.addresses import parse_endpoints
+from rdzv.base.errors import RdzvError, Unreachable
+from rdzv.client.access import Access
+from rdzv.client.etcd import Etcd
+from rdzv.client.hub import Hub
+from rdzv.server import etcd_binary
 from tests.harness.lab import BIN, etcd_path, free_port
 from tests.harness.processes import is_alive, until
 
@@ -84,8 +84,8 @@ def test_it_prints_its_lan_address_and_compacts_etcd(lan):
     assert f"--rdzv_endpoint={lan.mac.address}:2379 " in lan.serve().output
     old_revision_is_gone = f"""
 import time
-from rdzv.etcd import *
-from rdzv.pairing.discovery import *
+from rdzv.client.etcd import *
+from rdzv.client.pairing.discovery import *
 etcd = Etcd(discover(given_access("{lan.endpoint}")))
 while True:
     etcd.put("key", b"value")

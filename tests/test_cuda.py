@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv import devices
+from rdzv.base import devices
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.staging import Staged

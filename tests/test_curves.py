@@ -7,10 +7,10 @@ import urllib3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv.curves.events import EventFile
-from rdzv.curves.journal import Journal
-from rdzv.curves.records import Batch
-from rdzv.errors import DiskError, Unreachable
+from rdzv.base.errors import DiskError, Unreachable
+from rdzv.client.outbox import MetricsOutbox
+from rdzv.formats.event_file import EventFile
+from rdzv.formats.metrics import Batch
 from tests.harness.lab import free_port
 from tests.harness.processes import until
 from tests.workload.checker import curves
@@ -62,11 +62,11 @@ def test_reports_wait_for_a_disk_and_one_that_can_never_be_recorded_holds_up_no_
             raise errors.pop()
         delivered.append(batch)
 
-    journal = Journal(tmp_path, deliver, "w", "a")
+    outbox = MetricsOutbox(tmp_path, deliver, "w", "a")
     for step in (1, 2):
-        journal.add("loss", step, 0.5)
-        assert journal.wait_until_delivered(60)
-    journal.close()
+        outbox.add("loss", step, 0.5)
+        assert outbox.wait_until_delivered(60)
+    outbox.close()
     assert [point[1] for each in delivered for point in each.points] == [2]
     assert re.search("(?s)could not be recorded.*That disk is full", capsys.readouterr().err)
 
@@ -75,12 +75,12 @@ def test_reports_that_one_process_could_not_deliver_go_with_the_next(tmp_path):
     def away(_):
         raise Unreachable("away")
 
-    first = Journal(tmp_path, away, "w", "a")
+    first = MetricsOutbox(tmp_path, away, "w", "a")
     first.add("loss", 1, float("nan"))
     until(lambda: first.trouble, "the delivery to fail")
     first.close()
     delivered = []
-    Journal(tmp_path, delivered.append, "w", "a").close()
+    MetricsOutbox(tmp_path, delivered.append, "w", "a").close()
     assert [point[:2] for each in delivered for point in each.points] == [("loss", 1)]
     assert not tmp_path.exists()
 

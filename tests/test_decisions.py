@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv.identity import Identity
+from rdzv.base.identity import Identity
 from rdzv.membership.decisions import Form, Join, TurnedAway, Wait, decide, has_newcomer, is_replaced, seat
 from rdzv.membership.records import Generation, Member, View
 

@@ -15,18 +15,20 @@ import torch
 from safetensors import safe_open
 
 import rdzv
-from rdzv import console
-from rdzv.checkpoint import shelf
-from rdzv.checkpoint.archive import Archive
-from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Position
-from rdzv.checkpoint.snapshot import Snapshot, State
-from rdzv.checkpoint.tensor_file import read_pieces
-from rdzv.errors import DiskError, Unreachable
-from rdzv.hub import client, intake
-from rdzv.hub.client import Hub
-from rdzv.identity import Identity
-from rdzv.layout import RunFolder
-from rdzv.membership.pulse import Pulse
+from rdzv.base import console
+from rdzv.base.errors import DiskError, Unreachable
+from rdzv.base.identity import Identity
+from rdzv.base.paths import RunFolder
+from rdzv.base.timeouts import timeouts
+from rdzv.client.hub import Hub
+from rdzv.formats import checkpoint_dir
+from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, Position
+from rdzv.formats.snapshot import Snapshot
+from rdzv.formats.tensor_file import read_pieces
+from rdzv.health.pulse import Pulse
+from rdzv.server.hub import upload_slot
+from rdzv.worker.checkpoints.manager import CheckpointManager
+from rdzv.worker.checkpoints.state import State
 from tests.harness.disks import Disk
 from tests.harness.lab import BIN
 from tests.harness.lan import can_make_namespaces
@@ -77,7 +79,7 @@ def test_an_upload_that_has_begun_finishes_though_pruned_and_then_the_newest_goe
         return request(method, *arguments, **options)
 
     hub._request = slow_link
-    with closing(Archive(RunFolder(tmp_path, "run"), hub, Identity(), keep=2)) as archive:
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=2)) as archive:
         for step in range(1, 6):
             archive.save(weights(step), Position(step=step))
             assert has_begun.wait(60)
@@ -98,20 +100,23 @@ def test_chunks_shrink_on_a_slow_link_so_that_a_sender_keeps_its_turn(hub, tmp_p
         return request(method, *arguments, **options)
 
     hub._request = link
-    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
-    with closing(Archive(RunFolder(tmp_path, "run"), hub, Identity(), keep=1)) as archive:
+    monkeypatch.setattr("rdzv.client.hub.time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=1)) as archive:
         archive.save(weights(1, size=5_000_000), Position(step=1))
         assert archive.wait_until_delivered(60)
-    assert 2 * max(times) < intake.CLAIM_SECONDS
+    assert 2 * max(times) < timeouts.upload_claim
 
 
 def test_a_sender_that_only_offers_loses_its_turn(tmp_path, monkeypatch):
-    with closing(Archive(RunFolder(tmp_path, "run"), None, Identity(), keep=1)) as archive:
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), None, Identity(), keep=1)) as archive:
         archive.save(weights(1), Position(step=1))
-    manifest, receiver = archive.find().manifest, intake.Intake(shelf.Shelf(tmp_path / "hub", print), print)
+    manifest, receiver = (
+        archive.find().manifest,
+        upload_slot.UploadSlot(checkpoint_dir.CheckpointDir(tmp_path / "hub", print), print),
+    )
     answers = []
     for second, sender in [(0, "stuck"), (6, "stuck"), (7, "other"), (11, "stuck"), (12, "other")]:
-        monkeypatch.setattr(intake, "time", SimpleNamespace(monotonic=lambda second=second: second))
+        monkeypatch.setattr(upload_slot, "time", SimpleNamespace(monotonic=lambda second=second: second))
         answers.append(receiver.consider(manifest, sender, 1).state)
     assert answers == ["send", "send", "busy", "send", "send"]
 
@@ -140,17 +145,19 @@ def test_a_state_in_memory_reads_as_the_files_that_it_would_have_made(tmp_path):
 
 def test_a_refused_checkpoint_is_a_failure_but_a_damaged_older_one_holds_nothing_up(lab, hub, tmp_path, capsys):
     folder = RunFolder(tmp_path, "run")
-    with closing(Archive(folder, None, Identity(), keep=2)) as archive:
+    with closing(CheckpointManager(folder, None, Identity(), keep=2)) as archive:
         archive.save(weights(1), Position(step=1).after({"loss": 0.5}))
         archive.save(weights(2), Position(step=2, best_loss=0.5))
     (folder.checkpoints / "step-00000001-evaluated" / STATE_FILE).write_bytes(b"")
-    with closing(Archive(folder, hub, Identity(), keep=2)) as archive:
+    with closing(CheckpointManager(folder, hub, Identity(), keep=2)) as archive:
         archive.find()
         assert archive.wait_until_delivered(60) and not archive.failure
     assert steps_on(lab) == [2]
     assert "An older checkpoint in" in capsys.readouterr().err
 
-    with closing(Archive(RunFolder(tmp_path / "other", "run"), hub, Identity(fixed={"lr": "2"}), keep=2)) as archive:
+    with closing(
+        CheckpointManager(RunFolder(tmp_path / "other", "run"), hub, Identity(fixed={"lr": "2"}), keep=2)
+    ) as archive:
         archive.save(weights(3), Position(step=3))
         assert archive.wait_until_delivered(60)
         assert "other settings" in archive.failure
@@ -160,15 +167,15 @@ def test_a_refused_checkpoint_is_a_failure_but_a_damaged_older_one_holds_nothing
 def test_an_error_in_reading_is_no_damage(train_here, monkeypatch, what):
     job = Job(steps=4, schedule="constant")
     train_here(*job.but(steps=2).overrides(), "run=mine")
-    read, errors = getattr(shelf, what), [OSError(errno.EIO, "Input/output error")] * 4
+    read, errors = getattr(checkpoint_dir, what), [OSError(errno.EIO, "Input/output error")] * 4
 
     def failing(path):
         if errors:
             raise errors.pop()
         return read(path)
 
-    monkeypatch.setattr(shelf, what, failing)
-    monkeypatch.setattr(shelf, "READ_DELAYS_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(checkpoint_dir, what, failing)
+    monkeypatch.setattr(timeouts, "read_retries", (0, 0, 0))
     with pytest.raises(DiskError, match=r"step-00000002-evaluated: Input/output error\. It is left as it is"):
         train_here(*job.overrides(), "run=mine")
     assert "Resuming from step 2" in train_here(*job.overrides(), "run=mine")
@@ -215,8 +222,8 @@ def test_without_a_coordinator_the_last_save_waits_for_room(tmp_path, monkeypatc
         "write",
         lambda *given: (write if "Step 1 is not safe yet" in console.present_wait() else full)(*given),
     )
-    monkeypatch.setattr(console, "_latest_wait", ("", 0))
-    monkeypatch.setattr(console, "_warned_at", {})
+    monkeypatch.setattr(console.current_console.get(), "latest_wait", ("", 0))
+    monkeypatch.setattr(console.current_console.get(), "warned_at", {})
     with pytest.raises(SystemExit) if interrupt else ExitStack():
         one_step(kind, interrupt)
     assert newest(RUN)[0].position.step == 1

@@ -14,11 +14,11 @@ import torch
 
 import rdzv
 from rdzv import RdzvError, torch_private
-from rdzv.checkpoint.snapshot import State
 from rdzv.group import transports
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.transports import Offer, why_not_nccl
-from rdzv.ssh import job as launched
+from rdzv.tools.ssh import job as launched
+from rdzv.worker.checkpoints.state import State
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
@@ -224,7 +224,7 @@ def test_a_launch_starts_a_worker_for_each_gpu_that_torch_can_use(gpus, monkeypa
         return SimpleNamespace(stdout=capsys.readouterr().out, returncode=0)
 
     gpus.capabilities = [(6, 1), (12, 0), (8, 6), (7, 5)][:visible]
-    monkeypatch.setattr(launched, "find_cards", lambda: ["a GPU"] * max(visible, 2))
+    monkeypatch.setattr(launched, "find_gpus", lambda: ["a GPU"] * max(visible, 2))
     monkeypatch.setattr(launched.subprocess, "run", run_here)
     job = launched.Job(endpoint="mac:2379", name=None, nnodes="1", script="a.py", arguments=[], workers=asked)
     assert f"--nproc_per_node={workers}" in job.command()

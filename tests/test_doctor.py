@@ -10,17 +10,19 @@ import pytest
 import torch
 
 import rdzv
-from rdzv.doctor import machine, trial
-from rdzv.doctor.links import version_checks
-from rdzv.doctor.report import show
-from rdzv.doctor.results import Link, failed, passed
-from rdzv.errors import Unreachable
-from rdzv.etcd import Etcd
-from rdzv.hub.messages import Greeting
+from rdzv.base.errors import Unreachable
+from rdzv.base.timeouts import timeouts
+from rdzv.client.etcd import Etcd
+from rdzv.formats.hub_messages import HubInfo
+from rdzv.group.systems import mixed_systems
+from rdzv.health.causes import causes
+from rdzv.membership.place import Place, locate
 from rdzv.membership.records import Member
-from rdzv.network.causes import causes, mixed_systems
-from rdzv.network.place import Place, locate
-from rdzv.ssh import deploy
+from rdzv.tools.doctor import machine, trial
+from rdzv.tools.doctor.links import version_checks
+from rdzv.tools.doctor.report import show
+from rdzv.tools.doctor.results import Link, failed, passed
+from rdzv.tools.ssh import deploy
 from tests.harness.lab import ROOT
 
 
@@ -29,7 +31,7 @@ def examine(lab, monkeypatch):
     """Gives the checks that did not pass. torch's trial takes seconds, and has its own test."""
     monkeypatch.setenv("RDZV_HOME", str(lab.home))
     monkeypatch.setattr(machine, "torch", lambda: passed("torch", ""))
-    monkeypatch.setattr("rdzv.doctor.examine.GATHERING_SECONDS", 0)
+    monkeypatch.setattr(timeouts, "doctor_gathering", 0)
 
     def examine(state="failed", endpoint=None):
         health = rdzv.check_health(endpoint or lab.endpoint)
@@ -93,7 +95,7 @@ def test_the_trial_uses_the_device_from_one_thread_only(monkeypatch, capsys):
             threads.append(threading.current_thread())
         return full(*arguments, **options)
 
-    monkeypatch.setattr(rdzv, "pick_device", lambda: device, raising=False)
+    monkeypatch.setattr("rdzv.base.devices.pick_device", lambda: device)
     monkeypatch.setattr(torch, "full", note)
     trial.main()
     assert threads == [threading.current_thread()]
@@ -159,7 +161,7 @@ def test_ssh_that_gets_no_answer_points_to_the_network_profile(tmp_path, reason)
 def test_wsl2_is_linux_to_gloo_and_an_override_is_noticed(monkeypatch):
     assert not mixed_systems([member("a"), member("b", "WSL2")])
     assert mixed_systems([member("a", "macOS"), member("b", "Windows")])
-    greeting = Greeting(
+    greeting = HubInfo(
         name=socket.gethostname(), machine="a namesake", clock=0, seen_as="10.0.0.2", free_bytes=0, versions={}
     )
     monkeypatch.setenv("RDZV_ADDRESS", "set")

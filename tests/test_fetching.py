@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import rdzv
-from rdzv.hub.client import Hub
-from rdzv.hub.messages import CHUNK_BYTES
-from rdzv.layout import is_portable
+from rdzv.base.paths import is_portable
+from rdzv.client.hub import Hub
+from rdzv.formats.hub_messages import CHUNK_BYTES
 from tests.harness.lab import BIN, MAIN
 from tests.workload.checker import newest
 from train import evaluate, generate

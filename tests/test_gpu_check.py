@@ -77,10 +77,10 @@ def test_a_check_that_ran_nothing_has_failed(run, text, why):
 def test_it_says_when_there_is_no_gpu_or_torch_cannot_use_it(monkeypatch, capsys):
     asked = []
     monkeypatch.setattr(gpu_check, "run_tests", lambda files, _: asked.extend(files) or {})
-    monkeypatch.setattr(gpu_check, "find_cards", list)
+    monkeypatch.setattr(gpu_check, "find_gpus", list)
     assert gpu_check.main([]) == 0
     assert "Nothing was checked: this machine has no NVIDIA GPU" in capsys.readouterr().out
     assert "test_cuda.py" in [path.name for path in asked]
-    monkeypatch.setattr(gpu_check, "find_cards", lambda: ["a GPU"])
+    monkeypatch.setattr(gpu_check, "find_gpus", lambda: ["a GPU"])
     with pytest.raises(gpu_check.rdzv.RdzvError, match="cuda does not work here"):
         gpu_check.main([])

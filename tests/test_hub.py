@@ -12,15 +12,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rdzv.checkpoint.manifest import MODEL_FILE, STATE_FILE, Damaged, File, Manifest, Position, describe_pieces
-from rdzv.checkpoint.shelf import NAME_PATTERN, verify
-from rdzv.errors import DiskError, RdzvError
-from rdzv.hub.client import Hub
-from rdzv.hub.frames import HEADER_BYTES, Header
-from rdzv.hub.messages import CHUNK_BYTES
-from rdzv.hub.relay import add
-from rdzv.identity import Identity, digest
+from rdzv.base.errors import DiskError, RdzvError
+from rdzv.base.identity import Identity, digest
+from rdzv.client.hub import Hub
+from rdzv.formats.checkpoint_dir import NAME_PATTERN, verify
+from rdzv.formats.hub_messages import CHUNK_BYTES
+from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, Damaged, File, Manifest, Position, describe_pieces
+from rdzv.formats.relay_frames import HEADER_BYTES, Header
 from rdzv.membership.records import Member
+from rdzv.server.hub.relay import add
 from tests.harness.lab import ROOT
 from tests.workload.checker import curves
 

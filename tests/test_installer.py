@@ -11,9 +11,9 @@ import torch
 from uv import find_uv_bin
 
 import rdzv
-from rdzv.addresses import free_port
-from rdzv.installation import TESTED_TORCH, Card, Unsupported, choose_build, find_cards, why_no_cuda
-from rdzv.ssh import remote
+from rdzv.base.addresses import free_port
+from rdzv.installation import TESTED_TORCH, Gpu, Unsupported, choose_build, find_gpus, why_no_cuda
+from rdzv.tools.ssh import remote
 from scripts import install
 from tests.harness import tools
 from tests.harness.lab import ROOT
@@ -71,7 +71,7 @@ def project(tmp_path):
     ],
 )
 def test_the_build_fits_the_cards_and_the_driver(cards, build):
-    cards = [Card("card", *each) for each in cards]
+    cards = [Gpu("card", *each) for each in cards]
     if build.startswith("cu"):
         assert choose_build(cards) == build
     else:
@@ -81,11 +81,11 @@ def test_the_build_fits_the_cards_and_the_driver(cards, build):
 
 def test_cards_are_read_from_new_old_and_broken_drivers(driver):
     driver(rf"{RTX_2080}\r\n{RTX_2080} Ti")
-    assert find_cards() == [Card(f"NVIDIA GeForce RTX 2080{end}", 7.5, 581) for end in ("", " Ti")]
+    assert find_gpus() == [Gpu(f"NVIDIA GeForce RTX 2080{end}", 7.5, 581) for end in ("", " Ti")]
     driver("472.12, GeForce GTX 1080", first='case "$1" in *compute_cap*) exit 2;; esac')
-    assert find_cards() == [Card("GeForce GTX 1080", None, 472)]
+    assert find_gpus() == [Gpu("GeForce GTX 1080", None, 472)]
     driver("No devices were found")
-    assert find_cards() == []
+    assert find_gpus() == []
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has one build")
@@ -99,7 +99,7 @@ def test_the_installer_asks_pip_for_that_build_and_then_tries_it(project, driver
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert (f"torch=={TESTED_TORCH}+{build} --index-url MIRROR/{build}\n" if build else "No NVIDIA driver") in output
     assert ("--index-url" in output) == bool(build)
-    assert output.index("--editable") < output.index("rdzv.doctor.trial") < output.index("Installed.")
+    assert output.index("--editable") < output.index("rdzv.tools.doctor.trial") < output.index("Installed.")
     assert ("find_etcd" in output) == (answer == RTX_2080)
     assert output.index("pip>=") < output.index("torch=="), "an old pip refuses PyTorch's index"
     assert all("--prefer-binary" in line for line in output.splitlines() if "-m pip" in line)

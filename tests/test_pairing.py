@@ -13,16 +13,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv import files
-from rdzv.access import Access
-from rdzv.errors import NotPaired, RdzvError, Unreachable
-from rdzv.etcd import Etcd
-from rdzv.hub.client import Hub, ask_as_stranger
-from rdzv.hub.messages import Application, Grant
-from rdzv.pairing import applicant, certificates
-from rdzv.pairing.authority import Authority
-from rdzv.pairing.code import ALPHABET, new_code, proof, read_code
-from rdzv.pairing.discovery import discover, given_access
+from rdzv.base import files
+from rdzv.base.errors import NotPaired, RdzvError, Unreachable
+from rdzv.client.access import Access
+from rdzv.client.etcd import Etcd
+from rdzv.client.hub import Hub, ask_unpaired
+from rdzv.client.pairing import applicant, certificates
+from rdzv.client.pairing.code import ALPHABET, new_code, proof, read_code
+from rdzv.client.pairing.discovery import discover, given_access
+from rdzv.formats.hub_messages import Application, Grant
+from rdzv.server.authority import Authority
 from tests.harness import tools
 from tests.harness.lab import BIN
 from tests.workload.checker import check
@@ -96,12 +96,12 @@ def test_a_go_between_gains_nothing_and_never_hears_the_code(lab, stranger, monk
     authority = certificates.certificate_in(own)
 
     def meddle(etcd, application):
-        heard.extend([application.model_dump_json(), ask_as_stranger(etcd, application)])
+        heard.extend([application.model_dump_json(), ask_unpaired(etcd, application)])
         forged = certificates.for_node(own, application.public_key)
         return Grant(certificate=forged, proof=application.proof).model_dump_json()
 
-    monkeypatch.setattr("rdzv.pairing.discovery.ask_as_stranger", lambda _: authority.encode())
-    monkeypatch.setattr(applicant, "ask_as_stranger", meddle)
+    monkeypatch.setattr("rdzv.client.pairing.discovery.ask_unpaired", lambda _: authority.encode())
+    monkeypatch.setattr(applicant, "ask_unpaired", meddle)
     with pytest.raises(NotPaired):
         stranger(lab.token)
     assert lab.token not in heard[0]

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import rdzv
-from rdzv.checkpoint.export import export
-from rdzv.layout import RunFolder
-from rdzv.replica import watchdog
+from rdzv.base.paths import RunFolder
+from rdzv.base.timeouts import timeouts
+from rdzv.tools.export import export
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.harness.processes import until
 from tests.workload.checker import check, curves, newest
@@ -169,7 +169,7 @@ def test_a_job_that_hangs_before_its_first_step_says_where(tmp_path, monkeypatch
     def job(team):
         until(lambda: said.append(capsys.readouterr().err) or "has been setting up for" in "".join(said), "a word")
 
-    monkeypatch.setattr(watchdog, "FIRST_DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr(timeouts, "hang_first_time", 0.3)
     said = []
     with rdzv.Team(nn.Linear(1, 1), rdzv.Settings(steps=1, directory=tmp_path), torch.device("cpu")) as team:
         team.work(job)

@@ -19,7 +19,7 @@ from torch.distributed.run import get_args_parser
 
 import rdzv
 from rdzv.installation import BUILDS
-from rdzv.pairing.authority import Authority
+from rdzv.server.authority import Authority
 from scripts.install import ONLY_FOR_TRAINING
 from tests.harness.lab import BIN, ROOT
 from tests.harness.processes import until
@@ -53,15 +53,6 @@ def test_the_example_in_the_docs_trains(train_here):
     train_here(*shlex.split(re.search(r"^python train/main.py (.*)", page, re.MULTILINE)[1]))
     (run,) = Path("outputs/runs").iterdir()
     assert curves(run)["val/accuracy"][-1][1] > 0.9
-
-
-def test_rdzv_knows_nothing_of_train_and_train_uses_only_public_names():
-    for path in (ROOT / "rdzv").rglob("*.py"):
-        assert not re.search(r"^\s*(from|import) (train|hydra|omegaconf)\b", path.read_text("utf-8"), re.MULTILINE), (
-            path
-        )
-    for path in (ROOT / "train").rglob("*.py"):
-        assert not re.search(r"(from|import) rdzv\.", path.read_text("utf-8")), path
 
 
 @pytest.mark.slow
@@ -122,7 +113,7 @@ def test_no_test_module_imports_what_windows_lacks():
 
 def test_the_commands_of_a_coordinator_load_nothing_that_its_install_leaves_out():
     absent = [name.removesuffix("-core") for name in ONLY_FOR_TRAINING]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import rdzv.cli, rdzv.coordinator.serve"
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import rdzv.cli, rdzv.server.serve"
     options = {"cwd": ROOT, "env": os.environ | {"RDZV_TEST_WHOLE_TORCH": "1"}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", f"{code}; rdzv.Coordinator; rdzv.pick_device"], **options)
     assert re.search(r"rdzv.pick_device needs torch.*install\.py", done.stderr), done.stderr

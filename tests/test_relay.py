@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rdzv.errors import GenerationBroken
+from rdzv.base.errors import GenerationBroken
+from rdzv.client.hub import Hub
+from rdzv.formats.relay_frames import ITEM_BYTES, PIECE_BYTES
 from rdzv.group.relay import RelayGroup
 from rdzv.group.transfer import broadcast_tensors
-from rdzv.hub.client import Hub
-from rdzv.hub.frames import ITEM_BYTES, PIECE_BYTES
-from rdzv.hub.relay import MOST_ROOMS
+from rdzv.server.hub.relay import MOST_ROOMS
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from rdzv.addresses import Endpoint
-from rdzv.errors import Unreachable
-from rdzv.network.door import knock
-from rdzv.network.presence import Presence
+from rdzv.base.addresses import Endpoint
+from rdzv.base.errors import Unreachable
+from rdzv.health.presence import Presence
+from rdzv.health.probe_server import probe
 from rdzv.torchrun.handler import Handler
 from tests.harness.lab import BIN, MAIN, ROOT, WORKLOAD, etcd_path, free_port
 from tests.harness.processes import is_alive, until
@@ -197,4 +197,4 @@ def test_a_connection_that_breaks_halfway_leaves_no_port_open(lab, monkeypatch):
     monkeypatch.setattr(Presence, "stand_by", break_off)
     with pytest.raises(Unreachable, match="sleep"):
         Handler._connect(SimpleNamespace(_launch=launch))
-    assert knock("a", Endpoint("127.0.0.1", ports[0]), timeout=5).failure == "refused"
+    assert probe("a", Endpoint("127.0.0.1", ports[0]), timeout=5).failure == "refused"

@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch import nn
 
 import rdzv
-from rdzv.console import plain
-from rdzv.errors import GenerationBroken
+from rdzv.base.console import plain
+from rdzv.base.errors import GenerationBroken
+from rdzv.base.timeouts import timeouts
 from rdzv.group import transfer
 from rdzv.group.base import Alone
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.transfer import broadcast_tensors
-from rdzv.replica import watchdog
+from rdzv.health import watchdog
 from tests.harness.processes import until
 
 
@@ -112,7 +113,7 @@ def test_groups_gather_long_values_and_send_any_tensor(tmp_path, monkeypatch):
 
 
 def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
-    monkeypatch.setattr(watchdog, "SHORTEST_DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr(timeouts, "hang", 0.3)
     dog = watchdog.Watchdog(was_dropped=bool, run_has_ended=bool)
     dog.begin("training")
     dog.made_progress()
@@ -128,7 +129,7 @@ def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
 
 
 def test_a_step_that_is_one_slow_micro_batch_is_no_hang(open_replica, monkeypatch, capsys):
-    monkeypatch.setattr(watchdog, "SHORTEST_DEADLINE_SECONDS", 0.3)
+    monkeypatch.setattr(timeouts, "hang", 0.3)
     with open_replica(model := nn.Linear(1, 1), steps=2) as replica:
         for step in replica.steps():
             until(lambda: replica._watchdog.activity().seconds >= 1, "a slow forward pass")
@@ -140,8 +141,9 @@ def test_a_step_that_is_one_slow_micro_batch_is_no_hang(open_replica, monkeypatc
 def test_a_dropped_worker_that_never_wakes_ends_as_a_crash(lab):
     script = """
 import threading
-from rdzv.replica import watchdog
-watchdog.FIRST_DEADLINE_SECONDS = 0.3
+from rdzv.health import watchdog
+from rdzv.base.timeouts import timeouts
+timeouts.hang_first_time = 0.3
 watchdog.Watchdog(was_dropped=lambda: True, run_has_ended=bool).begin("training")
 threading.Event().wait()
 """

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import rdzv
-from rdzv.addresses import Endpoint, parse_endpoints
+from rdzv.base.addresses import Endpoint, parse_endpoints
 from tests.workload.checker import newest
 from tests.workload.job import Job
 from train.config import Config

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdzv
-from rdzv.speed import advice
-from rdzv.speed.balance import Balance, Pace, Stopwatch, divide, step_seconds
-from rdzv.speed.profile import Profile, Spent
+from rdzv.sync.speed import advice
+from rdzv.sync.speed.balance import Balance, Pace, Stopwatch, divide, step_seconds
+from rdzv.sync.speed.profile import Profile, Spent
 from tests.workload.checker import check, curves
 from tests.workload.job import Job
 from train.devices import Hardware

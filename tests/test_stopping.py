@@ -4,18 +4,18 @@ from contextlib import closing
 
 import pytest
 
-from rdzv.control.beacons import WorkerBeacon
-from rdzv.control.status import RunStatus
-from rdzv.control.stopping import StopRecord, how_safe
-from rdzv.errors import Unreachable
-from rdzv.etcd import Etcd
-from rdzv.hub.messages import StoredRun
-from rdzv.membership.board import Board, is_order_open, order_to_leave
+from rdzv.base.errors import Unreachable
+from rdzv.client.etcd import Etcd
+from rdzv.formats.hub_messages import StoredRun
+from rdzv.membership.mirror import EtcdMirror, is_order_open, order_to_leave
+from rdzv.membership.status import WorkerReport
+from rdzv.tools.control.status import RunStatus
+from rdzv.tools.control.stopping import StopRecord, how_safe
 
 
 def beacon(node, step, has_stopped=False, is_in_group=False):
     rest = {"loss": None, "seconds_per_step": None, "share": 0, "samples_per_second": 0, "waiting": "", "steps": 500}
-    return WorkerBeacon(node=node, run="it", step=step, has_stopped=has_stopped, is_in_group=is_in_group, **rest)
+    return WorkerReport(node=node, run="it", step=step, has_stopped=has_stopped, is_in_group=is_in_group, **rest)
 
 
 def record_of(*heard):
@@ -67,8 +67,8 @@ def test_a_node_confirms_its_stop_though_etcd_is_away_for_a_moment(lab, monkeypa
         delete(key)
 
     monkeypatch.setattr(etcd, "delete", failing)
-    with closing(Board(etcd, "it")) as board:
-        board.confirm_leaving("a")
+    with closing(EtcdMirror(etcd, "it")) as mirror:
+        mirror.confirm_leaving("a")
     assert not is_order_open(etcd, "it", "a")
 
 

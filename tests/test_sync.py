@@ -10,14 +10,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rdzv
-from rdzv.checkpoint.snapshot import State
-from rdzv.errors import GenerationBroken
+from rdzv.base.errors import GenerationBroken
 from rdzv.group.gloo import GlooGroup
-from rdzv.replica.reduction import News, Reduction
-from rdzv.speed.links import measure_links
 from rdzv.sync import modes
 from rdzv.sync.diloco import Rounds
 from rdzv.sync.scaling import LossScale
+from rdzv.sync.speed.links import measure_links
+from rdzv.worker.checkpoints.state import State
+from rdzv.worker.replica_reducer import Reduction, StepFlags
 from tests.harness.lab import ROOT
 from tests.workload.checker import check, check_agreement
 from tests.workload.job import Job, arm, full_speed, trains
@@ -35,7 +35,7 @@ class Worker:
     def step(self, loss_of, weight=1):
         def commit(tally):
             self.reduction.send(tally)
-            return self.reduction.run(News.NONE, None).metrics
+            return self.reduction.run(StepFlags.NONE, None).metrics
 
         self.reduction.begin(self.number + 1, False)
         step = rdzv.Step(self.number + 1, False, rdzv.Share(), 1, bool, self.reduction.during_last_backward, commit)

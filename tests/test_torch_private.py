@@ -46,7 +46,7 @@ def test_on_windows_ctrl_c_is_not_passed_on_and_workers_are_stopped_with_sigterm
     sent = []
     monkeypatch.setattr(SubprocessHandler, "close", lambda _, death_sig: sent.append(death_sig))
     monkeypatch.setattr(multiprocessing_api, "_get_default_signal", None)
-    torch_private.mend_windows_signals()
+    torch_private.fix_windows_signals()
     for death_sig in (signal.SIGINT, multiprocessing_api._get_default_signal()):
         SubprocessHandler.close(None, death_sig=death_sig)
     assert sent == [signal.SIGTERM]

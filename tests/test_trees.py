@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import rdzv
-from rdzv.checkpoint.export import export
-from rdzv.layout import RunFolder
+from rdzv.base.paths import RunFolder
+from rdzv.tools.export import export
 from tests.harness.lab import ROOT, TREES
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest

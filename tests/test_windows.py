@@ -138,7 +138,7 @@ def test_alone_with_loader_processes_and_a_checkpoint_goes_from_linux_and_back(l
 
 def test_the_installer_proves_gloo_and_refuses_a_path_that_is_too_long(windows, wine):
     pc = windows("pc")
-    assert "works on the CPU, and Gloo starts" in clean(pc.python("-m", "rdzv.doctor.trial").wait())
+    assert "works on the CPU, and Gloo starts" in clean(pc.python("-m", "rdzv.tools.doctor.trial").wait())
     wine.copy_project(deep := pc.folder / ("deep" * 20))
     output = pc.start(wine.system / "python.exe", deep / "scripts/install.py").wait("failure")
     assert re.search(r"is \d+ characters too long", clean(output))

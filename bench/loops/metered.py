@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import rdzv
 import train.parallel.loop  # noqa: F401 (so that every mode starts from the same imports)
-from rdzv.checkpoint.shards import local
+from rdzv.worker.checkpoints.shards import local
 from train.task import CheckedTask
 
 

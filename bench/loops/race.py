@@ -23,7 +23,7 @@ from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
 
 
-class Card(nn.Module):
+class Gpu(nn.Module):
     """As a GPU would, it takes a third of its time forward, and gives its gradients one by one in the rest.
 
     The sleeps end at set times, so they also hide the CPU's work of adding the gradients up.
@@ -73,7 +73,7 @@ def plain_loop(loss_of: Callable[[], torch.Tensor], pieces: int, workers: int, n
 
 system, size, pieces = sys.argv[1], sys.argv[2], int(sys.argv[3])
 torch.manual_seed(0)
-model = GPT(*SIZES["medium"], context=128, dropout=0) if size == "gpt" else Card(int(size))
+model = GPT(*SIZES["medium"], context=128, dropout=0) if size == "gpt" else Gpu(int(size))
 loss_of: Callable[..., torch.Tensor] = text_loss if size == "gpt" else lambda card: card()
 # A card's update takes next to no time, and plain SGD comes nearest to that.
 optimizer = (partial(torch.optim.AdamW, fused=True) if size == "gpt" else torch.optim.SGD)(model.parameters(), lr=1e-4)

@@ -6,7 +6,7 @@ import sys
 import timeit
 from contextlib import suppress
 
-from rdzv.network.door import speed_of
+from rdzv.health.probe_server import speed_of
 
 PORT = 5201
 
@@ -22,9 +22,9 @@ def stream() -> None:
 def time_sums(endpoint: str, rank: int, workers: int, megabytes: int) -> float:
     import torch
 
+    from rdzv.client.hub import Hub
+    from rdzv.client.pairing.discovery import discover, given_access
     from rdzv.group.relay import RelayGroup
-    from rdzv.hub.client import Hub
-    from rdzv.pairing.discovery import discover, given_access
 
     access, tensor = discover(given_access(endpoint)), torch.zeros(250_000 * megabytes)
     group = RelayGroup(Hub(access, access.endpoints[0]), "be", rank, list(map(str, range(workers))), lambda _: None)

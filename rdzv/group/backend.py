@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rdzv import console
-from rdzv.devices import pick_device
-from rdzv.failures import explain_errors
+from rdzv.base import console
+from rdzv.base.devices import pick_device
+from rdzv.base.failures import explain_errors
 from rdzv.group.gloo import connect_once_all_are_here
 from rdzv.group.launcher import meet
 from rdzv.group.staging import Staged

@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
-from rdzv.addresses import LOOPBACK
+from rdzv.base.addresses import LOOPBACK
+from rdzv.base.timeouts import timeouts
 from rdzv.group.waiting import Check
-
-# Lost peers are found by other means; this only bounds how long an abandoned operation holds its memory.
-OPERATION_TIMEOUT = timedelta(minutes=30)
 
 _LENGTH_BYTES = 4
 _HEAD_BYTES = 16 << 10
 
 Wait = Callable[[], None]
+
+
+def operation_timeout() -> timedelta:
+    return timedelta(seconds=timeouts.operation)
 
 
 class Group(ABC):

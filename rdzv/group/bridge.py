@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from rdzv.errors import GenerationBroken, RdzvError
+from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.group.backend import NamedGroup
 from rdzv.group.base import Group, Wait
 

@@ -15,16 +15,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rdzv.addresses import LOOPBACK
-from rdzv.errors import GenerationBroken, RdzvError
-from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
+from rdzv.base.addresses import LOOPBACK
+from rdzv.base.errors import GenerationBroken, RdzvError
+from rdzv.base.threads import in_background
+from rdzv.base.timeouts import timeouts
+from rdzv.group.base import Group, Wait, operation_timeout
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 from rdzv.installation import NO_GLOO
-from rdzv.threads import in_background
 from rdzv.torch_private import gloo_group
 
-CONNECT_TIMEOUT = timedelta(seconds=20)
 FREE_AFTER_SECONDS = 0.2
 SMALL_SUM_BYTES = 64 << 10
 _MESSAGE_TAG, _UNUSED_TAG = 0, 1
@@ -58,8 +58,8 @@ def connect(store: dist.Store, rank: int, size: int, address: str, timeout: time
 
     def check_clock(seconds: float) -> None:
         check(seconds)
-        if seconds > CONNECT_TIMEOUT.total_seconds():
-            raise TimeoutError(f"no connection after {CONNECT_TIMEOUT.total_seconds():g} s")
+        if seconds > timeouts.gloo_connect:
+            raise TimeoutError(f"no connection after {timeouts.gloo_connect:g} s")
 
     try:
         return interruptibly(partial(gloo_group, store, rank, size, address, timeout), check_clock)
@@ -97,7 +97,7 @@ class GlooGroup(Group):
         self._works: list[Any] = []
         self._messages: dict[Any, int] = {}  # sends and receives that have not ended, and with whom
         self._closed = False
-        self._gloo = connect(store, rank, self.size, address, CONNECT_TIMEOUT, check)
+        self._gloo = connect(store, rank, self.size, address, timedelta(seconds=timeouts.gloo_connect), check)
         spent = [group for group in _groups if group._is_spent()]
         _groups[:] = [self, *(group for group in _groups if group not in spent)]
         for group in spent:
@@ -109,19 +109,19 @@ class GlooGroup(Group):
             self._start_small_sum(tensor)
             return
         options = dist.AllreduceOptions()
-        options.timeout = OPERATION_TIMEOUT
+        options.timeout = operation_timeout()
         self._start(_Operation(lambda host: self._gloo.allreduce([host], options), Staged(tensor), True))
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
         options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = source, OPERATION_TIMEOUT
+        options.rootRank, options.timeout = source, operation_timeout()
         staged = Staged(tensor, fill=self.rank == source)
         self._start(_Operation(lambda host: self._gloo.broadcast([host], options), staged, self.rank != source))
 
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         """As a collective, since the wait for a `recv` cannot be interrupted."""
         options = dist.AllToAllOptions()
-        options.timeout = OPERATION_TIMEOUT
+        options.timeout = operation_timeout()
         sends, takes = (
             [tensor.numel() * (self.rank == one and rank == other) for rank in range(self.size)]
             for one, other in ((source, target), (target, source))
@@ -179,7 +179,7 @@ class GlooGroup(Group):
         def wait() -> None:
             # On a thread, as a message cannot be polled.
             with _breaking_the_generation():
-                interruptibly(partial(work.wait, OPERATION_TIMEOUT), self.check)
+                interruptibly(partial(work.wait, operation_timeout()), self.check)
             del self._messages[work]
 
         return wait
@@ -191,7 +191,7 @@ class GlooGroup(Group):
     def _start_small_sum(self, tensor: torch.Tensor) -> None:
         """Gloo's ring takes two trips for each peer. Sending it all to everyone takes one, and all add in one order."""
         options = dist.AllToAllOptions()
-        options.timeout = OPERATION_TIMEOUT
+        options.timeout = operation_timeout()
         terms = torch.empty(self.size, tensor.numel(), dtype=tensor.dtype, device="cpu")
 
         def launch(host: torch.Tensor) -> Any:

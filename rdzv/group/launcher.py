@@ -11,14 +11,14 @@ from datetime import timedelta
 import torch.distributed as dist
 from pydantic import BaseModel
 
-from rdzv import addresses
-from rdzv.errors import RdzvError
+from rdzv.base import addresses
+from rdzv.base.errors import RdzvError
+from rdzv.group.systems import mixed_systems
 from rdzv.group.tcp_store import join_store
 from rdzv.group.transports import Offer
+from rdzv.membership.place import locate
 from rdzv.membership.records import Member
-from rdzv.network.causes import mixed_systems
-from rdzv.network.place import locate
-from rdzv.torch_private import mend_windows_store
+from rdzv.torch_private import fix_windows_store
 
 
 class _Arrival(BaseModel):
@@ -56,7 +56,7 @@ def meet(offer: Offer, timeout: timedelta, store_at: str | None = None) -> Meeti
 
 def _join_launcher(timeout: timedelta) -> tuple[dist.Store, int, int, str]:
     if sys.platform == "win32":
-        mend_windows_store()
+        fix_windows_store()
     try:
         server, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     except ValueError as error:

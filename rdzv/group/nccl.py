@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 
 from rdzv import torch_private
-from rdzv.errors import GenerationBroken
-from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
+from rdzv.base.errors import GenerationBroken
+from rdzv.base.timeouts import timeouts
+from rdzv.group.base import Group, Wait, operation_timeout
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 
-CONNECT_SECONDS = 60
 SPIN_SECONDS = 0.0002
-LINGER_SECONDS = 5  # what this worker sent last may not have arrived yet
 
 
 class NcclGroup(Group):
@@ -41,8 +40,8 @@ class NcclGroup(Group):
     def connect(self, device: torch.device, check: Check) -> None:
         """Raises what `check` raises, or NCCL's own error."""
         # While NCCL starts, torch holds the lock that an abort needs, by default for 30 minutes. It reads this once.
-        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(CONNECT_SECONDS))
-        nccl = self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, OPERATION_TIMEOUT)
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(timeouts.nccl_connect))
+        nccl = self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, operation_timeout())
         self._guardian.start()
         atexit.register(self._end_now)  # NCCL's threads must not outlive the CUDA runtime
         interruptibly(lambda: self._wait_for(nccl.allreduce([torch.ones(1, device=device)])), check)
@@ -92,7 +91,7 @@ class NcclGroup(Group):
 
     def close(self) -> None:
         self._gloo.close()
-        self._linger_seconds = 0 if self._works else LINGER_SECONDS
+        self._linger_seconds = 0 if self._works else timeouts.nccl_linger
         self.discard()
 
     def discard(self) -> None:
@@ -136,4 +135,4 @@ class NcclGroup(Group):
     def _end_now(self) -> None:
         self._is_exiting.set()
         self.discard()
-        self._guardian.join(LINGER_SECONDS)
+        self._guardian.join(timeouts.nccl_linger)

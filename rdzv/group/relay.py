@@ -5,23 +5,25 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 
 import torch
 import urllib3
 
-from rdzv.access import NETWORK_ERRORS
-from rdzv.errors import GenerationBroken, RdzvError, Unreachable
-from rdzv.group.base import OPERATION_TIMEOUT, Group, Wait
+from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.base.identity import digest
+from rdzv.base.threads import start_thread
+from rdzv.base.timeouts import timeouts
+from rdzv.client.access import NETWORK_ERRORS
+from rdzv.client.hub import Hub
+from rdzv.formats.relay_frames import DONE, EVERYONE, PIECE_BYTES, Header
+from rdzv.group.base import Group, Wait
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check
-from rdzv.hub.client import Hub
-from rdzv.hub.frames import DONE, EVERYONE, PIECE_BYTES, Header
-from rdzv.identity import digest
 
 # Of a sum. A worker that ran far ahead would take the link from the one that the hub is waiting for.
 PIECES_AHEAD = 16
-_SECONDS = OPERATION_TIMEOUT.total_seconds()
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class RelayGroup(Group):
         self._results: urllib3.BaseHTTPResponse | None = None
         self._failure: RdzvError | GenerationBroken | None = None
         for work in (self._send, self._receive):
-            threading.Thread(target=self._run, args=[work], name="rdzv-relay", daemon=True).start()
+            start_thread(partial(self._run, work), "rdzv-relay")
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         self._start(tensor, str(tensor.dtype).removeprefix("torch."), EVERYONE, EVERYONE)
@@ -136,10 +138,10 @@ class RelayGroup(Group):
                             return
                     yield piece
 
-        self._hub.stream("PUT", self._path, _SECONDS, stream()).close()
+        self._hub.stream("PUT", self._path, timeouts.operation, stream()).close()
 
     def _receive(self) -> None:
-        with self._hub.stream("GET", self._path, _SECONDS) as results:
+        with self._hub.stream("GET", self._path, timeouts.operation) as results:
             self._results = results
 
             def read(size: int) -> bytes:

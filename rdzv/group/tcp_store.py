@@ -7,9 +7,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rdzv.addresses import LOOPBACK, Endpoint, lan_addresses, parse_endpoints
-from rdzv.console import Waiting, say
-from rdzv.errors import RdzvError
+from rdzv.base.addresses import LOOPBACK, Endpoint, lan_addresses, parse_endpoints
+from rdzv.base.console import Waiting, say
+from rdzv.base.errors import RdzvError
+from rdzv.base.timeouts import timeouts
 
 PORT = 12355
 
@@ -43,12 +44,12 @@ def _wait_for(endpoint: Endpoint, deadline: float) -> None:
     waiting = Waiting(quiet_seconds=0)
     while time.monotonic() < deadline:
         try:
-            socket.create_connection(endpoint, 3).close()
+            socket.create_connection(endpoint, timeouts.connect).close()
         except OSError:
             waiting.because(
                 f"No store at {endpoint} yet. Is it running, and may Python pass its firewall? Still trying."
             )
-            time.sleep(0.5)
+            time.sleep(timeouts.retry)
         else:
             return
     raise RdzvError(f"No store at {endpoint}. Start it there, and let Python through its firewall.")

@@ -12,7 +12,7 @@ PIECE_BYTES = 32 << 20  # bounds what the sender needs beside its state, on its 
 ALIGNMENT = 16  # of the widest type
 
 
-class Parcel:
+class PackedTensors:
     """Tensors laid end to end. On a receiver they only give the shapes, and what arrives is in new host memory."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -60,8 +60,8 @@ def broadcast_tensors(
         header = [[(name, str(t.dtype).removeprefix("torch."), t.shape) for name, t in tensors.items()], extra]
     layout, extra = group.broadcast_value(header, source)
     shapes = {name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, dtype, shape in layout}
-    parcel = Parcel(shapes if tensors is None else tensors)
-    for first in range(0, parcel.size, PIECE_BYTES):
-        parcel.start(group, source, first, PIECE_BYTES)
+    packed = PackedTensors(shapes if tensors is None else tensors)
+    for first in range(0, packed.size, PIECE_BYTES):
+        packed.start(group, source, first, PIECE_BYTES)
         group.wait()
-    return parcel.open() if tensors is None else dict(tensors), extra
+    return packed.open() if tensors is None else dict(tensors), extra

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from pydantic import BaseModel
 
-from rdzv.console import say
-from rdzv.errors import GenerationBroken
+from rdzv.base.console import say
+from rdzv.base.errors import GenerationBroken
+from rdzv.base.timeouts import timeouts
 from rdzv.group.base import Group
 from rdzv.group.gloo import require_gloo
-from rdzv.group.nccl import CONNECT_SECONDS, NcclGroup
+from rdzv.group.nccl import NcclGroup
 from rdzv.group.waiting import Check
 
 
@@ -84,8 +85,8 @@ class Transports:
 
         def check_connecting(seconds: float) -> None:
             check(seconds)
-            if seconds > CONNECT_SECONDS:
-                raise TimeoutError(f"no connection after {CONNECT_SECONDS} s")
+            if seconds > timeouts.nccl_connect:
+                raise TimeoutError(f"no connection after {timeouts.nccl_connect} s")
             if seconds > 1 and store.check(["failed"]):
                 raise _FailedElsewhere
 

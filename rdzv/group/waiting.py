@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import TypeVar
 
-from rdzv.threads import in_background
+from rdzv.base.threads import in_background
 
 POLL_SECONDS = 0.025
 

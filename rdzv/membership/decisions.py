@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rdzv.console import count
+from rdzv.base.console import count
 from rdzv.membership.records import Generation, Member, View
 
 

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from rdzv.console import plain_name
-from rdzv.identity import Identity
-from rdzv.network.place import Place
+from rdzv.base.console import plain_name
+from rdzv.base.identity import Identity
+from rdzv.membership.place import Place
 
 Role = Literal["nodes", "workers"]
 Fault = Literal["gone", "hung", "unreachable"]

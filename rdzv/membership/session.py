@@ -7,12 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from rdzv import addresses
-from rdzv.console import Waiting, say
-from rdzv.errors import GenerationBroken, RdzvError, Unreachable
-from rdzv.identity import listing
+from rdzv.base import addresses
+from rdzv.base.console import Waiting, say
+from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.base.identity import listing
+from rdzv.base.threads import start_thread
+from rdzv.base.timeouts import timeouts
 from rdzv.membership import decisions
-from rdzv.membership.board import Board
+from rdzv.membership.mirror import EtcdMirror
 from rdzv.membership.records import Generation, Member, Role, View
 
 BEATS_PER_LEASE = 8
@@ -24,8 +26,8 @@ def new_id() -> str:
 
 
 class Session:
-    def __init__(self, board: Board, role: Role, member: Member, lease_seconds: int) -> None:
-        self.board = board
+    def __init__(self, mirror: EtcdMirror, role: Role, member: Member, lease_seconds: int) -> None:
+        self.mirror = mirror
         self.role: Role = role
         self.member = member
         self.generation: Generation | None = None  # the one that this member is in, or was in last
@@ -37,11 +39,11 @@ class Session:
         self._trouble: RdzvError | None = None
         self._steady_since = self._heard_at = time.monotonic()
         self.closed = threading.Event()
-        threading.Thread(target=self._keep_beating, name="rdzv-heartbeat", daemon=True).start()
+        start_thread(self._keep_beating, "rdzv-heartbeat")
 
     @property
     def view(self) -> View:
-        return self.board.view(self.role)
+        return self.mirror.view(self.role)
 
     @property
     def steady_seconds(self) -> float:
@@ -90,7 +92,7 @@ class Session:
                     )
             else:
                 refused_since = None
-            self.board.wait_for_change(POLL_SECONDS)
+            self.mirror.wait_for_change(POLL_SECONDS)
         return None
 
     def grow(self, present: Generation, give_up: Callable[[], bool]) -> Generation | None:
@@ -106,17 +108,17 @@ class Session:
             newcomers = tuple(id_ for id_ in members if id_ not in present.members)
             grown = Generation(id=new_id(), parent=present.id, members=members, newcomers=newcomers)
             with suppress(Unreachable):
-                self.board.replace(self.role, view, grown)
-            self.board.wait_for_change(POLL_SECONDS)
+                self.mirror.replace(self.role, view, grown)
+            self.mirror.wait_for_change(POLL_SECONDS)
         return None
 
-    def call_off_growth(self, present: Generation, give_up: Callable[[], bool]) -> None:
+    def cancel_scale_up(self, present: Generation, give_up: Callable[[], bool]) -> None:
         """Mark the successor broken, however long etcd takes to answer."""
         while not give_up() and ((view := self.view).generation is None or decisions.is_growing(view, present)):
             with suppress(Unreachable):
                 self._publish()
-                self.board.mark_broken(self.role, view)
-            self.board.wait_for_change(POLL_SECONDS)
+                self.mirror.mark_broken(self.role, view)
+            self.mirror.wait_for_change(POLL_SECONDS)
 
     def check_forming(self, generation: Generation) -> None:
         """Raise unless every member can still turn up."""
@@ -137,21 +139,21 @@ class Session:
             id_ = last.id if self._is_mine(view) else new_id()
             update = {"state": "finished", "outcome": outcome, "id": id_}
             try:
-                if self.board.replace(self.role, view, last.model_copy(update=update)):
+                if self.mirror.replace(self.role, view, last.model_copy(update=update)):
                     return
             except Unreachable:
                 return
-            self.board.wait_for_change(POLL_SECONDS)
+            self.mirror.wait_for_change(POLL_SECONDS)
             view = self.view
 
     def close(self) -> None:
         if not self.closed.is_set():
             self.closed.set()
             with suppress(RdzvError):
-                self.board.etcd.revoke(self.lease, timeout=1)
+                self.mirror.etcd.revoke(self.lease, timeout=timeouts.etcd_revoke)
                 if self._is_mine(view := self.view):
-                    self.board.mark_broken(self.role, view)
-            self.board.close()
+                    self.mirror.mark_broken(self.role, view)
+            self.mirror.close()
 
     def _is_mine(self, view: View) -> bool:
         return bool(self.generation and view.generation and view.generation.id == self.generation.id)
@@ -169,16 +171,16 @@ class Session:
             decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
         if isinstance(decision, decisions.Form):
             parent = view.generation.id if view.generation else None
-            self.board.replace(self.role, view, Generation(id=new_id(), parent=parent, members=decision.members))
+            self.mirror.replace(self.role, view, Generation(id=new_id(), parent=parent, members=decision.members))
         elif view is not shown:
-            self.board.mark_broken(self.role, shown)  # a successor would have said so too
+            self.mirror.mark_broken(self.role, shown)  # a successor would have said so too
         return decision
 
     def _publish(self) -> None:
         with self._publishing:
             member = self.member
             if self.lease and member != self._published:
-                self.board.publish(self.role, member, self.lease)
+                self.mirror.publish(self.role, member, self.lease)
                 self._published = member
 
     def _keep_beating(self) -> None:
@@ -191,11 +193,11 @@ class Session:
                     self._heard_at = max(self._heard_at, time.monotonic() - self._lease_seconds)
                 self._trouble = Unreachable(str(error))
                 self._steady_since = time.monotonic()
-                self.board.reconnect()
+                self.mirror.reconnect()
             self.closed.wait(self._lease_seconds / BEATS_PER_LEASE)
 
     def _beat(self) -> None:
-        etcd = self.board.etcd
+        etcd = self.mirror.etcd
         if has_lost_address := addresses.is_lost(self.member.address):
             etcd.access.forget_connections()
         alive = self.lease and etcd.keep_alive(self.lease, timeout=max(1, self._lease_seconds / 2))
@@ -211,15 +213,15 @@ class Session:
         self._publish()
         view = self.view
         if self.generation and view.generation is None:
-            self.board.replace(self.role, view, self.generation)  # etcd lost its data; the run need not notice
+            self.mirror.replace(self.role, view, self.generation)  # etcd lost its data; the run need not notice
 
     def _follow_address(self) -> None:
         """Only once etcd has answered: until then, the route to it may lead through any adapter."""
         with suppress(OSError):
-            address = addresses.present_address(self.board.etcd.endpoint.host)
+            address = addresses.present_address(self.mirror.etcd.endpoint.host)
             if address != self.member.address:
-                self.board.etcd.access.forget_connections()
-                self.board.reconnect()
+                self.mirror.etcd.access.forget_connections()
+                self.mirror.reconnect()
                 self._steady_since = time.monotonic()
                 self.update(address=address)
                 if self.role == "workers":

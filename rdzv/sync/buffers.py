@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from rdzv.devices import read_numbers
+from rdzv.base.devices import read_numbers
 from rdzv.group.base import Group
-from rdzv.group.transfer import Parcel, broadcast_tensors
+from rdzv.group.transfer import PackedTensors, broadcast_tensors
 
 
 class _Guess(NamedTuple):
@@ -27,7 +27,7 @@ class Buffers:
         self._names = sorted(dense & model.state_dict().keys())
         self._before: dict[str, torch.Tensor] = {}
         self._guess: _Guess | None = None
-        self._parcel: Parcel | None = None
+        self._packed: PackedTensors | None = None
 
     def remember(self) -> None:
         self._before = {name: self._model.get_buffer(name).detach().clone() for name in self._names}
@@ -44,20 +44,20 @@ class Buffers:
         mask = sum(differs << index for index, differs in enumerate(read_numbers(differ)))
         if self._guess:
             names = [self._names[index] for index in sorted(self._guess.indices)]
-            self._parcel = Parcel({name: (now if alike[name] else self._before)[name] for name in names})
-            self._parcel.start(self._group, self._guess.source)
+            self._packed = PackedTensors({name: (now if alike[name] else self._before)[name] for name in names})
+            self._packed.start(self._group, self._guess.source)
         return f"{mask:x}", not all(alike.values())
 
     def settle(self, reports: Sequence[tuple[str, bool]], weights: Sequence[float]) -> None:
         masks = [int(mask, 16) for mask, _ in reports]
         changed = frozenset(index for index in range(len(self._names)) if any(mask >> index & 1 for mask in masks))
-        guess, parcel, self._parcel = self._guess, self._parcel, None
+        guess, packed, self._packed = self._guess, self._packed, None
         if not changed:
             return
         busiest = weights.index(max(weights))
         is_reshaped = any(reshaped for _, reshaped in reports)
-        if guess and parcel and changed <= guess.indices and weights[guess.source] and not is_reshaped:
-            source, values = guess.source, parcel.open()
+        if guess and packed and changed <= guess.indices and weights[guess.source] and not is_reshaped:
+            source, values = guess.source, packed.open()
         else:
             own = {name: self._model.get_buffer(name) for name in map(self._names.__getitem__, sorted(changed))}
             source = busiest

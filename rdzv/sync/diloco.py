@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rdzv.errors import RdzvError
+from rdzv.base.errors import RdzvError
 from rdzv.group.base import Group
 from rdzv.sync.buckets import Buckets, full_width, half_width
 from rdzv.sync.settings import Sync

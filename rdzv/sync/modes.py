@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import nn
 
-from rdzv.checkpoint.snapshot import Stateful
+from rdzv.formats.snapshot import Stateful
 from rdzv.group.base import Group
 from rdzv.sync import powersgd
 from rdzv.sync.base import Exchange

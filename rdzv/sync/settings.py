@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from rdzv.errors import RdzvError
+from rdzv.base.errors import RdzvError
 
 ModeName = Literal["exact", "half", "powersgd", "diloco"]
 

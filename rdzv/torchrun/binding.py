@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from rdzv.addresses import adapter_with
+from rdzv.base.addresses import adapter_with
 
 ADAPTER_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 STARTUP = Path(__file__).with_name("startup")

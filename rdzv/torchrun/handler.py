@@ -18,30 +18,30 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from rdzv import addresses
-from rdzv.access import Access, patiently
-from rdzv.console import Waiting, count, present_wait, say
-from rdzv.control.beacons import NodeBeacon, keep_showing
-from rdzv.control.gauges import read_machine
-from rdzv.errors import GenerationBroken, RdzvError, Unreachable
-from rdzv.etcd import Etcd
-from rdzv.hub.client import Hub
-from rdzv.launch import Launch
+from rdzv.base import addresses
+from rdzv.base.console import Waiting, count, present_wait, say
+from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.client.access import Access, patiently
+from rdzv.client.etcd import Etcd
+from rdzv.client.hub import Hub
+from rdzv.client.launch import Launch
+from rdzv.client.pairing.discovery import discover, note_as_used
+from rdzv.group.torch_store import TorchStore
+from rdzv.health.presence import Presence
+from rdzv.health.stand_in import StandIn
 from rdzv.membership import decisions
-from rdzv.membership.board import Board
+from rdzv.membership.generation_store import GenerationStore
+from rdzv.membership.mirror import EtcdMirror
 from rdzv.membership.records import Generation
 from rdzv.membership.session import Session, new_id
-from rdzv.membership.space import Space
-from rdzv.network.presence import Presence
-from rdzv.pairing.discovery import discover, note_as_used
-from rdzv.store import SpaceStore
+from rdzv.membership.status import NodeReport, keep_reporting
 from rdzv.torch_private import Agent
 from rdzv.torchrun.binding import Binding
+from rdzv.torchrun.machine_status import read_machine
 from rdzv.torchrun.node_log import NodeLog
 from rdzv.torchrun.obstacles import warn_of_obstacles
 from rdzv.torchrun.options import Options
 from rdzv.torchrun.script import Script
-from rdzv.torchrun.stand_in import StandIn
 from rdzv.torchrun.supervision import Supervisor, tidy_torchrun
 
 # Losing a node restarts an ordinary script everywhere, so nodes get more benefit of the doubt than workers.
@@ -90,7 +90,7 @@ class Handler(RendezvousHandler):
         while generation := session.next_generation(self._last_call_over, self._needs_no_seat, self._on_wait):
             with suppress(GenerationBroken):
                 return self._meet(session, generation)
-        if session.board.must_leave(self._launch.node):
+        if session.mirror.must_leave(self._launch.node):
             say("Stopped from the coordinator.")
             raise SystemExit(0)
         if not self._has_replicas:
@@ -103,10 +103,10 @@ class Handler(RendezvousHandler):
         """Anything above zero makes the agent restart its workers, without spending a restart."""
         session = self._session
         if session and self._log:
-            self._log.look_for_run(session.board.view("workers"))
+            self._log.look_for_run(session.mirror.view("workers"))
         if session is None or session.generation is None or self._notice_replicas():
             return 0
-        if session.board.must_leave(self._launch.node):
+        if session.mirror.must_leave(self._launch.node):
             return 1
         view, generation = session.view, session.generation
         if view.generation and view.generation.id == generation.id and view.generation.state == "finished":
@@ -144,21 +144,21 @@ class Handler(RendezvousHandler):
             self._log = None
             log.close()
         if self._session and not self._session.closed.is_set():
-            self._session.board.confirm_leaving(self._launch.node)
+            self._session.mirror.confirm_leaving(self._launch.node)
             self._session.close()
         if self._presence:
             self._presence.close()
         return True
 
-    def _connect(self) -> tuple[Board, Presence]:
+    def _connect(self) -> tuple[EtcdMirror, Presence]:
         access = discover(self._launch.access, may_ask=True)
         etcd = Etcd(access)
         hub = Hub.beside(etcd)
         with ExitStack() as unless_connected:  # else each try would leave a port open, and threads
             presence = Presence(etcd, self._launch.node, hub, hub.greet() if hub else None)
             unless_connected.callback(presence.close)
-            board = Board(etcd, self._launch.rdzv_id)
-            unless_connected.callback(board.close)
+            mirror = EtcdMirror(etcd, self._launch.rdzv_id)
+            unless_connected.callback(mirror.close)
             presence.stand_by()
             unless_connected.pop_all()
         self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
@@ -168,10 +168,10 @@ class Handler(RendezvousHandler):
         os.environ.pop("RDZV_TOKEN", None)  # the workers have no need of it, and might log their environment
         self._launch = self._launch.model_copy(update={"access": access})
         self._launch.export()
-        return board, presence
+        return mirror, presence
 
     def _enter(self) -> Session:
-        board, presence = patiently(self._connect, lambda error: self._on_wait(decisions.Wait(str(error))))
+        mirror, presence = patiently(self._connect, lambda error: self._on_wait(decisions.Wait(str(error))))
         launch = self._launch
         self._presence = presence
         agent = self._agent = Agent.calling()
@@ -186,19 +186,19 @@ class Handler(RendezvousHandler):
                 "script": self._script.name,
             }
         )
-        for other in list(board.view("nodes").members.values())[:1]:
+        for other in list(mirror.view("nodes").members.values())[:1]:
             if (other.min_nodes, other.max_nodes) != (member.min_nodes, member.max_nodes):
                 say(f"{other.name} came first, so its --nnodes={other.min_nodes}:{other.max_nodes} holds.")
         if agent:
             Supervisor(agent, failed=self._withdraw_workers, succeeded=self._succeed)
         atexit.register(self.shutdown)  # after a signal, torchrun does not call it
-        session = Session(board, "nodes", member, self._lease_seconds)
+        session = Session(mirror, "nodes", member, self._lease_seconds)
         stand_in = StandIn(session, member.workers, launch.lease_seconds)
-        presence.door.note = stand_in.running
+        presence.probe_server.note = stand_in.running
         launch.model_copy(update={"node_port": member.port, "pulses": stand_in.pulses.name}).export()
-        keep_showing(
+        keep_reporting(
             session,
-            lambda: NodeBeacon(
+            lambda: NodeReport(
                 node=launch.node, rdzv_id=launch.rdzv_id, machine=read_machine(session.member), waiting=present_wait()
             ),
         )
@@ -214,13 +214,13 @@ class Handler(RendezvousHandler):
         self._met_at = session.member.address
         address = addresses.address_among(self._met_at, peers)
         offer = {"address": address, "port": addresses.free_port(address), "workers": session.member.workers}
-        space = Space(session, generation, check)
+        space = GenerationStore(session, generation, check)
         offers = [json.loads(value) for value in space.exchange(json.dumps(offer))]
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
         warn_of_obstacles(session, generation, is_moot=self._notice_replicas)
-        return self._result(SpaceStore(space), rank, workers, address, offers[0]["address"], offers[0]["port"])
+        return self._result(TorchStore(space), rank, workers, address, offers[0]["address"], offers[0]["port"])
 
     def _result(
         self, store: Store, rank: int, workers: list[int], address: str, master: str, port: int
@@ -238,13 +238,13 @@ class Handler(RendezvousHandler):
     def _needs_no_seat(self) -> bool:
         """Replicas need no generation of nodes, and a spare has no use after the end."""
         assert self._session is not None
-        must_leave = self._session.board.must_leave(self._launch.node)
+        must_leave = self._session.mirror.must_leave(self._launch.node)
         return must_leave or self._notice_replicas() or (self._was_spare and self.is_closed())
 
     def _notice_replicas(self) -> bool:
         assert self._session is not None
         if not self._has_replicas:
-            view, workers = self._session.view, self._session.board.view("workers").members.values()
+            view, workers = self._session.view, self._session.mirror.view("workers").members.values()
             scripts = {view.members[worker.node].script for worker in workers if worker.node in view.members}
             # After a run's end, a late node's workers must start too, if only to find that it is over.
             is_known = bool(
@@ -266,19 +266,19 @@ class Handler(RendezvousHandler):
         if self._log:
             self._log.has_failed = True
         self._notice_replicas()
-        board = self._session.board
-        view = board.view("workers")
+        mirror = self._session.mirror
+        view = mirror.view("workers")
         ours = [member.id for member in view.members.values() if member.node == self._launch.node]
         with suppress(Unreachable):
             for id_ in ours:
-                board.remove("workers", id_)
+                mirror.remove("workers", id_)
             if view.generation and set(ours) & set(view.generation.members):
-                board.mark_broken("workers", view)
+                mirror.mark_broken("workers", view)
 
     def _succeed(self) -> None:
         """No node waits for another at exit. The record keeps the rest from taking ours for a loss."""
         assert self._session is not None
-        if self._session.board.must_leave(self._launch.node):
+        if self._session.mirror.must_leave(self._launch.node):
             say("Stopped from the coordinator.")
         elif self._notice_replicas():
             self._session.finish(outcome=self._script.content)

@@ -5,10 +5,10 @@ import socket
 import tempfile
 from pathlib import Path
 
-from rdzv.curves.journal import Journal
-from rdzv.hub.client import Hub
-from rdzv.launch import DEFAULT_ID
-from rdzv.layout import fit_for_a_run
+from rdzv.base.paths import fit_for_a_run
+from rdzv.client.hub import Hub
+from rdzv.client.launch import DEFAULT_ID
+from rdzv.client.outbox import MetricsOutbox
 from rdzv.membership import decisions
 from rdzv.membership.records import View
 
@@ -23,19 +23,19 @@ class NodeLog:
         self._fallback = "failed-starts" if rdzv_id == DEFAULT_ID else fit_for_a_run(rdzv_id)
         self.has_failed = False
         self._run = ""
-        self._outbox = Path(tempfile.mkdtemp(prefix="rdzv-"))
-        self._journal = Journal(
-            self._outbox, lambda batch: hub.record(self._run, batch), socket.gethostname(), "0", hub.clock
+        self._folder = Path(tempfile.mkdtemp(prefix="rdzv-"))
+        self._outbox = MetricsOutbox(
+            self._folder, lambda batch: hub.record(self._run, batch), socket.gethostname(), "0", hub.clock
         )
 
     def look_for_run(self, workers: View) -> None:
         if workers.members and workers.generation and workers.generation.state == "open":
             self._run = decisions.by_seniority(workers)[0].identity.adjustable["run"]
-            self._journal.adopt([])
+            self._outbox.adopt([])
 
     def close(self) -> None:
         if self.has_failed and not self._run:
             self._run = self._fallback
-            self._journal.adopt([])
-        self._journal.close()
-        shutil.rmtree(self._outbox, ignore_errors=True)
+            self._outbox.adopt([])
+        self._outbox.close()
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
-from rdzv.console import say
-from rdzv.errors import RdzvError
+from rdzv.base.console import say
+from rdzv.base.errors import RdzvError
 
 
 class Options(BaseModel, frozen=True):

@@ -15,16 +15,16 @@ def load() -> Callable[[Any], Any]:
         torch_private.replace_backend("etcd", _create)
         logging.getLogger("torch.distributed.run").addFilter(_is_true_of_us)
     if sys.platform == "win32":
-        torch_private.before_any_backend(_mend_windows)
+        torch_private.before_any_backend(_fix_windows)
     return _create
 
 
-def _mend_windows() -> None:
-    from rdzv.awake import keep_awake
+def _fix_windows() -> None:
+    from rdzv.base.awake import keep_awake
 
     keep_awake()  # this is torchrun's main thread
-    torch_private.mend_windows_signals()
-    torch_private.mend_windows_store()
+    torch_private.fix_windows_signals()
+    torch_private.fix_windows_store()
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT"  # Windows has no others
     os.environ.setdefault("USE_LIBUV", "0")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # a store's client tries IPv6 first, and warns that it failed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from rdzv.identity import hash_source
+from rdzv.base.identity import hash_source
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from rdzv import torch_private
-from rdzv.console import count, say
-from rdzv.failures import Failure, explain
-from rdzv.orphans import OrphanGuard
+from rdzv.base.console import count, say
+from rdzv.base.failures import Failure, explain
+from rdzv.base.orphans import OrphanGuard
 
 _NOISY_LOGGERS = [
     "torch.distributed.elastic.agent.server.api",

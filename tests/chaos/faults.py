@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 
-from rdzv.addresses import HUB_PORT_OFFSET
+from rdzv.base.addresses import HUB_PORT_OFFSET
 from tests.harness.processes import is_alive, until
 from tests.workload.job import arm
 from tests.workload.run import saved_step

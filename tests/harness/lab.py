@@ -10,10 +10,10 @@ from unittest import mock
 
 import psutil
 
-from rdzv.coordinator.etcd_binary import environment, find_etcd
-from rdzv.coordinator.ports import holder_of
-from rdzv.layout import home
-from rdzv.pairing.discovery import discover, given_access
+from rdzv.base.paths import home
+from rdzv.client.pairing.discovery import discover, given_access
+from rdzv.server.etcd_binary import environment, find_etcd
+from rdzv.server.ports import holder_of
 from tests.harness import tools
 from tests.harness.lan import Lan
 from tests.harness.processes import Process, marked

@@ -15,7 +15,7 @@ import zipfile
 
 from packaging.requirements import Requirement
 
-from rdzv.identity import digest
+from rdzv.base.identity import digest
 from rdzv.installation import TESTED_TORCH
 from tests.harness import tools
 from tests.harness.lab import ROOT, STARTUP, Machine

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import rdzv
-from rdzv.errors import GenerationBroken
+from rdzv.base.errors import GenerationBroken
+from rdzv.base.timeouts import timeouts
 from rdzv.group import nccl
 from rdzv.group.gloo import GlooGroup
 from tests.harness.processes import until
@@ -24,12 +25,12 @@ def threads():
     return [each.name for each in threading.enumerate() if each.name in ("rdzv-nccl", "rdzv-connect")]
 
 
-nccl.CONNECT_SECONDS = 10
+timeouts.nccl_connect = 10
 gpu = rdzv.pick_device("cuda")
 for rank in range(2):  # the first waits inside NCCL, and the second for the first's address
     half_a_pair = SimpleNamespace(rank=rank, nodes=["a", "b"], address="127.0.0.1")
     store = dist.HashStore()
-    store.set_timeout(timedelta(seconds=nccl.CONNECT_SECONDS))  # a run's store gives up with its generation
+    store.set_timeout(timedelta(seconds=timeouts.nccl_connect))  # a run's store gives up with its generation
     abandoned = nccl.NcclGroup(half_a_pair, store, lambda _: None)
     with suppress(GenerationBroken):
         abandoned.connect(gpu, give_up)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rdzv.checkpoint.shelf import Shelf
+from rdzv.formats.checkpoint_dir import CheckpointDir
 
 
 def curves(run_folder):
@@ -23,7 +23,7 @@ def curves(run_folder):
 
 
 def newest(run_folder):
-    manifest = Shelf(run_folder / "checkpoints", pytest.fail).newest_whole()
+    manifest = CheckpointDir(run_folder / "checkpoints", pytest.fail).newest_whole()
     assert manifest, f"no checkpoint in {run_folder}"
     return manifest, load_file(run_folder / "checkpoints" / manifest.name / "model.safetensors")
 

@@ -117,14 +117,14 @@ def _spare_the_compiler():
 @cache
 def install():
     _spare_the_compiler()
-    from rdzv.checkpoint.snapshot import Snapshot
+    from rdzv.formats.snapshot import Snapshot
     from rdzv.group import gloo
     from rdzv.group.gloo import GlooGroup
     from rdzv.group.relay import RelayGroup
-    from rdzv.membership.space import Space
-    from rdzv.replica.reduction import Reduction
-    from rdzv.replica.replica import Replica
+    from rdzv.membership.generation_store import GenerationStore
     from rdzv.sync.diloco import Rounds
+    from rdzv.worker.replica import Replica
+    from rdzv.worker.replica_reducer import Reduction
 
     def place(reduction):
         return f"{'evaluation' if reduction.is_evaluation else 'step'} {reduction.number}"
@@ -146,7 +146,7 @@ def install():
     _wrap(Reduction, "run", before_commit, after_commit)
     _wrap(gloo, "gloo_group", lambda *_: springs("gloo") and refuse())
     _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
-    _wrap(Space, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
+    _wrap(GenerationStore, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
     for kind in (GlooGroup, RelayGroup):
         _wrap(kind, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))

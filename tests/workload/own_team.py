@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import rdzv
-from rdzv.errors import GenerationBroken
+from rdzv.base.errors import GenerationBroken
 
 commit, broken = rdzv.Step.commit, set()
 

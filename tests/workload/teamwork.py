@@ -26,10 +26,10 @@ class Prose(Text):
 
 
 def install():
-    from rdzv.checkpoint.part_archive import PartArchive
-    from rdzv.checkpoint.snapshot import Snapshot
-    from rdzv.membership.space import Space
-    from rdzv.replica.sharded_step import ShardedSteps
+    from rdzv.formats.snapshot import Snapshot
+    from rdzv.membership.generation_store import GenerationStore
+    from rdzv.worker.checkpoints.part_archive import PartArchive
+    from rdzv.worker.team_reducer import ShardedSteps
 
     def before_commit(*_):
         controls.die_at("reduction")
@@ -40,7 +40,7 @@ def install():
             controls.log_commit(number, steps._group.size)
 
     controls._wrap(ShardedSteps, "end", before_commit, after_commit)
-    controls._wrap(Space, "exchange", after=lambda *_: controls.die_at("regroup"))
+    controls._wrap(GenerationStore, "exchange", after=lambda *_: controls.die_at("regroup"))
     controls._wrap(PartArchive, "read", after=lambda *_: controls.die_at("heal"))
     controls._wrap(Snapshot, "write", after=lambda *_: controls.die_at("save"))
 

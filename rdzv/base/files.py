@@ -1,0 +1,103 @@
+"""Writing files so that a crash, a power cut or a virus scanner cannot leave half of one."""
+
+import codecs
+import hashlib
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from rdzv.base.console import say
+
+REMEMBERED_FROM_BYTES = 256 << 20
+
+_hashes: dict[tuple[int, ...], str] = {}
+
+
+def sha256_of(path: Path) -> str:
+    """A large file is read again only if it has changed: each regroup asks for a checkpoint of many gigabytes."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        found = _hashes.get(key) or hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size >= REMEMBERED_FROM_BYTES:
+        _hashes[key] = found
+    return found
+
+
+def flush_to_disk(path: Path) -> None:
+    if path.is_dir() and sys.platform == "win32":
+        return  # Windows cannot open a directory
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Replace `target` in one step. On Windows, scanners hold new files for a moment, so try for a while."""
+    for delay in (0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ():
+        try:
+            source.replace(target)
+        except PermissionError:
+            time.sleep(delay)
+        else:
+            return
+    source.replace(target)
+
+
+def scratch_in(folder: Path) -> Path:
+    return folder / f".partial-{secrets.token_hex(4)}"
+
+
+def write_private(target: Path, text: str) -> None:
+    """For a secret: no other user can read it, even for a moment."""
+    if not target.parent.exists():
+        target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Windows heeds this mode, and not a file's
+        if sys.platform == "win32":
+            _let_this_user_in(target.parent)
+    with replacing(target) as scratch:
+        scratch.touch(mode=0o600)
+        scratch.write_bytes(text.encode())
+
+
+def _let_this_user_in(folder: Path) -> None:
+    """Windows opens a private folder to its owner. In an administrator's session, as over SSH, that is not the user.
+
+    The owner is then the group of administrators, to which the same user's ordinary terminal does not belong.
+    """
+    icacls = Path(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "icacls.exe")
+    command = [str(icacls), str(folder), "/grant", f"{psutil.Process().username()}:(OI)(CI)F"]
+    if subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode != 0:
+        say(f"Warning: icacls failed on {folder}. If this terminal is an administrator's, only such a one can read it.")
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Give a scratch path, which becomes `target` if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_in(target.parent)
+    try:
+        yield scratch
+        flush_to_disk(scratch)
+        rename(scratch, target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def read_text(path: str | Path) -> str:
+    """A small file, however a Windows editor or PowerShell's `>` saved it."""
+    content = Path(path).read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

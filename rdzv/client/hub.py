@@ -1,0 +1,203 @@
+"""A worker's side of the hub."""
+
+import json
+import secrets
+import ssl
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+from http import HTTPStatus
+from http.client import HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+from pydantic import BaseModel
+
+from rdzv.base.addresses import HUB_PORT_OFFSET, Endpoint
+from rdzv.base.console import say
+from rdzv.base.errors import DiskError, RdzvError
+from rdzv.base.timeouts import timeouts
+from rdzv.client.access import Access, unreachable
+from rdzv.client.etcd import Etcd
+from rdzv.formats.hub_messages import (
+    CHUNK_BYTES,
+    LISTING,
+    MOST_UNPAIRED_BYTES,
+    RUNS,
+    SIZES,
+    Answer,
+    Application,
+    HubInfo,
+    Newest,
+    Offer,
+    StoredRun,
+)
+from rdzv.formats.manifest import Damaged, File, FileName, Manifest
+from rdzv.formats.metrics import Batch, local_clock
+from rdzv.formats.tensor_file import Read
+
+CHUNK_SECONDS = 0.5
+SMALLEST_CHUNK_BYTES = 128 << 10
+
+
+class Hub:
+    def __init__(self, access: Access, etcd: Endpoint) -> None:
+        self._access = access
+        self.endpoint = _beside(etcd)
+        self._clock_offset = local_clock() - time.time()
+        self._sender = secrets.token_hex(6)
+
+    @staticmethod
+    def beside(etcd: Etcd) -> "Hub | None":
+        """None for an etcd that `rdzv serve` did not start."""
+        return Hub(etcd.access, etcd.endpoint) if etcd.has_hub() else None
+
+    def greet(self) -> HubInfo:
+        greeting = HubInfo.model_validate_json(self._request("GET", "health", timeouts.connect).data)
+        self._clock_offset = greeting.clock - time.time()
+        return greeting
+
+    def clock(self) -> float:
+        """The coordinator's wall clock, as of the last greeting, so that all logs of a run can be merged."""
+        return time.time() + self._clock_offset
+
+    def runs(self) -> list[StoredRun]:
+        return RUNS.validate_json(self._request("GET", "runs").data)
+
+    def remove(self, run: str) -> None:
+        self._request("DELETE", _in(run, "").rstrip("/"))
+
+    def curves(self, run: str) -> dict[str, list[tuple[int, float]]]:
+        curves = json.loads(self._request("GET", _in(run, "curves")).data)
+        return {tag: [(step, value) for step, value in points] for tag, points in curves.items()}
+
+    def log_sizes(self, run: str) -> dict[str, int]:
+        return SIZES.validate_json(self._request("GET", _in(run, "logs"), timeouts.hub_short_reply).data)
+
+    def log(self, run: str, worker: str, start: int, end: int) -> bytes:
+        span = {"Range": f"bytes={start}-{end - 1}"}
+        return self._request(
+            "GET", _in(run, f"logs/{quote(worker, safe='')}"), timeouts.hub_short_reply, headers=span
+        ).data
+
+    def shared(self, name: str) -> dict[str, File]:
+        return LISTING.validate_json(self._request("GET", f"shared/{quote(name, safe='')}", timeouts.hub_listing).data)
+
+    def download_shared(self, file: File, target: Path) -> None:
+        self._download(f"content/{file.sha256}", file.size, target)
+
+    def stream(
+        self, method: str, path: str, seconds: float, body: Iterable[Any] | None = None
+    ) -> urllib3.BaseHTTPResponse:
+        """Returns once the body has ended and the reply has begun. `seconds` is the longest silence."""
+        return self._request(method, path, seconds, body=body, preload_content=False)
+
+    def record(self, run: str, batch: Batch) -> None:
+        self._post(run, "records", batch, seconds=timeouts.hub_short_reply)
+
+    def newest(self, run: str) -> Manifest | None:
+        reply = Newest.model_validate_json(self._request("GET", _in(run, "newest")).data)
+        for damage in reply.damage:
+            say(f"On the coordinator: {damage}")
+        return Manifest.from_text(reply.manifest) if reply.manifest else None
+
+    def download(self, run: str, manifest: Manifest, folder: Path) -> None:
+        for name, file in manifest.files.items():
+            self._download(_in(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
+
+    def read(self, run: str, manifest: Manifest, name: FileName, offset: int, size: int) -> bytes:
+        return self._read(_in(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
+
+    def upload(
+        self,
+        run: str,
+        manifest: Manifest,
+        read: Callable[[FileName, int, int], bytes],
+        keep: int,
+        hurry: Callable[[], bool],
+    ) -> bool:
+        """Send what the hub still lacks. False if another node is at it, so that we should ask again."""
+        offer = Offer(manifest=manifest.to_text(), sender=self._sender, keep=keep)
+        while (answer := Answer.model_validate_json(self._post(run, "offers", offer))).state == "send":
+            for name, offset in answer.received.items():
+                if not self._send_file(run, name, offset, manifest.files[name].size, partial(read, name), hurry):
+                    break
+        return answer.state == "done"
+
+    def _send_file(
+        self, run: str, name: FileName, offset: int, size: int, read: Read, hurry: Callable[[], bool]
+    ) -> bool:
+        """False if the hub wants a new offer first."""
+        chunk_bytes = SMALLEST_CHUNK_BYTES
+        while offset < size:
+            chunk, started = read(offset, min(chunk_bytes, size - offset)), time.monotonic()
+            path = _in(run, f"incoming/{self._sender}/{name}?offset={offset}")
+            if self._request("PUT", path, body=chunk, seconds=timeouts.hub_chunk, allow=(409,)).status == 409:
+                return False
+            offset, seconds = offset + len(chunk), time.monotonic() - started
+            # On a slow link, a large chunk would outlast our turn, and another node would start over.
+            wanted_bytes = 2 * chunk_bytes if seconds < CHUNK_SECONDS else chunk_bytes // 2
+            chunk_bytes = max(SMALLEST_CHUNK_BYTES, min(wanted_bytes, CHUNK_BYTES))
+            if not hurry():
+                time.sleep(seconds)  # leave the link to gradients half the time
+        return True
+
+    def _download(self, path: str, size: int, target: Path) -> None:
+        """Goes on from whatever an earlier call left in `target`."""
+        with target.open("ab") as file:
+            while file.tell() < size:
+                file.write(self._read(path, target.name, file.tell(), CHUNK_BYTES))
+
+    def _read(self, path: str, name: str, offset: int, size: int) -> bytes:
+        span = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        response = self._request("GET", path, headers=span, seconds=timeouts.hub_short_reply, allow=(404, 416))
+        if response.status != 206:
+            raise Damaged(f"the coordinator no longer has all of {name}")
+        return response.data
+
+    def _post(self, run: str, path: str, message: BaseModel, seconds: float | None = None) -> bytes:
+        headers = {"Content-Type": "application/json"}
+        body = message.model_dump_json().encode()
+        return self._request("POST", _in(run, path), seconds=seconds, body=body, headers=headers).data
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        seconds: float | None = None,
+        allow: tuple[int, ...] = (),
+        **options: Any,
+    ) -> urllib3.BaseHTTPResponse:
+        seconds = seconds or timeouts.hub_reply
+        timeout: Any = urllib3.Timeout(connect=max(timeouts.connect, seconds if method == "PUT" else 0), read=seconds)
+        response = self._access.request("the hub", self.endpoint, method, f"/v1/{path}", timeout=timeout, **options)
+        if response.status >= 300 and response.status not in allow:
+            reason = response.data[:2000].decode(errors="replace")
+            if response.status == HTTPStatus.INSUFFICIENT_STORAGE:
+                raise DiskError(reason)
+            raise RdzvError(f"The hub at {self.endpoint} refused: {reason}")
+        return response
+
+
+def ask_unpaired(etcd: Endpoint, application: Application | None = None) -> bytes:
+    """The hub's authority or, for an application, its grant. Anyone may be answering."""
+    hub, trusting = _beside(etcd), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    method, body = ("POST", application.model_dump_json()) if application else ("GET", None)
+    try:
+        with closing(HTTPSConnection(*hub, timeout=timeouts.connect, context=trusting)) as connection:
+            connection.request(method, "/v1/pairing", body)
+            return connection.getresponse().read(MOST_UNPAIRED_BYTES)
+    except (OSError, HTTPException) as error:
+        raise unreachable("the hub", hub, error) from error
+
+
+def _beside(etcd: Endpoint) -> Endpoint:
+    return Endpoint(etcd.host, etcd.port + HUB_PORT_OFFSET)
+
+
+def _in(run: str, path: str) -> str:
+    return f"runs/{quote(run, safe='')}/{path}"

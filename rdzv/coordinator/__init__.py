@@ -1,1 +1,0 @@
-"""`rdzv serve`: etcd, the hub and TensorBoard. Nothing here imports torch."""

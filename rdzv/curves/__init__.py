@@ -1,1 +1,0 @@
-"""Metrics and log lines, from every worker to one curve for each run."""

@@ -1,0 +1,143 @@
+"""A run's checkpoints in one folder. Several processes may share it: every change is one rename."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rdzv.base.errors import DiskError
+from rdzv.base.files import flush_to_disk, rename, scratch_in, sha256_of
+from rdzv.base.timeouts import timeouts
+from rdzv.formats.manifest import MANIFEST, Damaged, Manifest
+
+NAME_PATTERN = r"step-\d{8,}(?:-evaluated)?"
+
+
+class CheckpointDir:
+    def __init__(self, folder: Path, report: Callable[[str], None]) -> None:
+        self.folder = folder
+        self._report = report
+
+    def newest_whole(self) -> Manifest | None:
+        """Checks hashes. A damaged checkpoint is reported and set aside, and the one before it is tried."""
+        for path in self._paths():
+            try:
+                return _read_verified(path)
+            except Damaged as damage:
+                self._set_aside(path, damage)
+        return None
+
+    def manifests(self) -> list[Manifest]:
+        """Newest first, without checking the files. Raises `OSError` if the newest cannot be read."""
+        found = []
+        for path in self._paths():
+            try:
+                found.append(_read_manifest(path))
+            except Damaged:
+                continue
+            except OSError:
+                if not found:
+                    raise
+        return found
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        path = scratch_in(self.folder)
+        path.mkdir(parents=True)
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def commit(self, scratch: Path, manifest: Manifest, keep: int) -> None:
+        """Make the files in `scratch` a checkpoint. Only then do older ones go."""
+        (scratch / MANIFEST).write_text(manifest.to_text(), encoding="utf-8")
+        for path in [*scratch.iterdir(), scratch]:
+            flush_to_disk(path)
+        target = self.folder / manifest.name
+        try:
+            if not target.exists():
+                rename(scratch, target)
+        except OSError:
+            if not target.exists():  # else another node in this folder was quicker
+                raise
+        flush_to_disk(self.folder)
+        self._prune(keep)
+
+    def remove(self, manifests: list[Manifest]) -> None:
+        for manifest in manifests:
+            doomed = scratch_in(self.folder)
+            with suppress(OSError):
+                (self.folder / manifest.name).rename(doomed)
+                shutil.rmtree(doomed)
+
+    def _paths(self) -> list[Path]:
+        try:
+            paths = [path for path in self.folder.iterdir() if re.fullmatch(NAME_PATTERN, path.name)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:  # which `glob` would take for an empty folder
+            raise DiskError(f"Cannot read {self.folder}: {error.strerror}. Check that disk.") from error
+        return sorted(paths, key=lambda path: (int(path.name.split("-")[1]), path.name), reverse=True)
+
+    def _set_aside(self, path: Path, damage: Damaged) -> None:
+        if path.exists():  # else it was pruned while we read it
+            aside = path.with_name(f"damaged-{path.name}-{time.time_ns()}")
+            self._report(f"Checkpoint {path} is damaged: {damage}. Falling back to the one before it.")
+            with suppress(OSError):
+                rename(path, aside)
+
+    def _prune(self, keep: int) -> None:
+        manifests = self.manifests()
+        best = best_of(manifests)
+        self.remove([manifest for manifest in manifests[keep:] if manifest is not best])
+        for leftover in self.folder.glob(".partial-*"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > timeouts.abandoned_scratch:
+                    shutil.rmtree(leftover)
+
+
+def best_of(manifests: list[Manifest]) -> Manifest | None:
+    """The one with the lowest validation loss."""
+    records = [each for each in manifests if each.position.is_best]
+    return min(records, key=lambda each: each.position.best_loss or 0, default=None)
+
+
+def verify(folder: Path, manifest: Manifest) -> None:
+    """Only wrong or missing bytes are damage. An error in reading them may pass, and stays an `OSError`."""
+    for name, expected in manifest.files.items():
+        try:
+            if (size := (folder / name).stat().st_size) != expected.size:
+                raise Damaged(f"{name} has {size} bytes of {expected.size}")
+            if sha256_of(folder / name) != expected.sha256:
+                raise Damaged(f"{name} was altered")
+        except FileNotFoundError as error:
+            raise Damaged(f"{name} is missing") from error
+
+
+def _read_verified(folder: Path) -> Manifest:
+    for delay in timeouts.read_retries:
+        time.sleep(delay)
+        try:
+            manifest = _read_manifest(folder)
+            verify(folder, manifest)
+        except OSError as error:
+            problem = error.strerror or error
+        else:
+            return manifest
+    raise DiskError(
+        f"Cannot read the checkpoint {folder}: {problem}. It is left as it is. "
+        "Check that disk, or move the folder away to use the checkpoint before it."
+    )
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.from_text((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise Damaged("its manifest is missing") from error
+    if manifest.name != folder.name:
+        raise Damaged(f"its manifest is that of {manifest.name}")
+    return manifest

@@ -1,0 +1,118 @@
+"""The manifest: what a checkpoint is, and the hashes that prove it whole. docs/checkpoints.md has the format."""
+
+import hashlib
+import json
+from math import isfinite
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, Field, field_validator
+
+from rdzv.base.errors import RdzvError
+from rdzv.base.files import sha256_of
+from rdzv.base.identity import Identity, digest
+from rdzv.formats.tensor_file import Pieces
+
+WHOLE_FORMAT, PART_FORMAT = 1, 2
+FORMAT_VERSION = PART_FORMAT  # the newest that can be read
+MANIFEST = "manifest.json"
+FileName = Literal["model.safetensors", "state.safetensors"]
+MODEL_FILE: FileName = "model.safetensors"
+STATE_FILE: FileName = "state.safetensors"
+
+
+class Damaged(Exception):
+    """A checkpoint is not what its manifest says."""
+
+
+class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+    """How far a run has come."""
+
+    step: int = Field(default=0, ge=0)  # the number of steps done
+    validation: dict[str, float] | None = None  # once the evaluation after that step is done
+    best_loss: float | None = None  # the lowest validation loss so far
+
+    @property
+    def order(self) -> tuple[int, bool]:
+        return self.step, self.validation is not None
+
+    @property
+    def is_best(self) -> bool:
+        return self.best_loss is not None and (self.validation or {}).get("loss") == self.best_loss
+
+    def after(self, validation: dict[str, float] | None) -> "Position":
+        """The position after one more step or, given its metrics, after an evaluation."""
+        if validation is None:
+            return Position(step=self.step + 1, best_loss=self.best_loss)
+        losses = [loss for loss in (self.best_loss, validation.get("loss")) if loss is not None and isfinite(loss)]
+        return Position(step=self.step, validation=validation, best_loss=min(losses, default=None))
+
+
+class File(BaseModel, frozen=True):
+    size: int = Field(ge=0)
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+def describe_files(folder: Path) -> dict[FileName, File]:
+    paths = {name: folder / name for name in (MODEL_FILE, STATE_FILE)}
+    return {name: File(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
+
+
+def describe_pieces(pieces: Pieces) -> File:
+    sha256 = hashlib.sha256()
+    for piece in pieces:
+        sha256.update(piece)
+    return File(size=sum(map(len, pieces)), sha256=sha256.hexdigest())
+
+
+class Part(BaseModel, frozen=True):
+    """Whose part of a checkpoint this is. Only those of one team fit together."""
+
+    team: Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
+    rank: int = Field(ge=0, lt=1024)
+    size: int = Field(ge=1, le=1024)
+
+
+class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
+    position: Position
+    identity: Identity
+    files: dict[FileName, File]
+    part: Part | None = None
+
+    @field_validator("files")
+    @classmethod
+    def _lists_every_file(cls, files: dict[FileName, File]) -> dict[FileName, File]:
+        if files.keys() != set(get_args(FileName)):
+            raise ValueError("a file is not listed")
+        return files
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.position.step:08d}" + ("" if self.position.validation is None else "-evaluated")
+
+    @property
+    def steps(self) -> int | None:
+        """The length that the run had then."""
+        steps = self.identity.adjustable.get("steps", "")
+        return int(steps) if steps.isdecimal() else None
+
+    def to_text(self) -> str:
+        content = self.model_dump(exclude=None if self.part else {"part"})
+        version = PART_FORMAT if self.part else WHOLE_FORMAT
+        return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
+
+    @staticmethod
+    def from_text(text: str | bytes) -> "Manifest":
+        try:
+            content = json.loads(text)
+            version, checksum = content.pop("format_version"), content.pop("checksum")
+            if version > FORMAT_VERSION:
+                raise RdzvError(
+                    f"This checkpoint has format {version}, and this rdzv reads up to {FORMAT_VERSION}. "
+                    "Update rdzv on this machine."
+                )
+            if checksum != digest(content, 64):
+                raise Damaged("its manifest was altered")
+            return Manifest.model_validate(content)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise Damaged("its manifest is unreadable") from error

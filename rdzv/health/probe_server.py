@@ -1,0 +1,145 @@
+"""A small TCP port at which a member says who it is. It shows what a connection for Gloo would meet."""
+
+import errno
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NamedTuple
+
+from rdzv.base.addresses import Endpoint
+from rdzv.base.threads import start_thread
+from rdzv.base.timeouts import timeouts
+
+Failure = Literal["refused", "silent", "no route"]
+
+MOST_CLIENTS = 16
+MOST_IDLE_CONNECTIONS = 256
+MOST_ANSWER_BYTES = 4096
+_SEND_ZEROS, _STAY_IDLE = b"0", b"k"
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, 10051, 10065)  # the last two are Windows' own
+
+
+class ProbeServer:
+    """Anyone may probe it, and learns a random id and `note`. A client may then stay idle, or ask for zeros to time."""
+
+    def __init__(self, member_id: str, address: str, note: Callable[[], str | None] = lambda: None) -> None:
+        self._id = member_id
+        self.note = note
+        self._idle: set[socket.socket] = set()
+        self._free_slots = threading.Semaphore(MOST_CLIENTS)
+        # On every adapter: a worker on the coordinator's machine knows itself only as loopback.
+        self._listener = socket.create_server(("", 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        self.port: int = self._listener.getsockname()[1]
+        start_thread(self._keep_answering, "rdzv-probe-server")
+
+    def close(self) -> None:
+        _hang_up(self._listener)
+        self._listener.close()
+        for connection in list(self._idle):
+            _hang_up(connection)
+
+    def _keep_answering(self) -> None:
+        while self._listener.fileno() != -1:
+            with suppress(OSError), self._listener.accept()[0] as connection:
+                connection.sendall(json.dumps([self._id, self.note()]).encode())
+                if self._free_slots.acquire(blocking=False):
+                    start_thread(partial(self._serve, connection.dup()), "rdzv-probe-client")
+
+    def _serve(self, connection: socket.socket) -> None:
+        until = time.monotonic() + timeouts.probe_visit
+        request = b""
+        with connection:
+            with suppress(OSError):
+                connection.settimeout(timeouts.probe_visit)
+                request = connection.recv(1)
+                while request == _SEND_ZEROS and time.monotonic() < until:
+                    connection.sendall(bytes(64 << 10))
+            self._free_slots.release()
+            if request == _STAY_IDLE and len(self._idle) < MOST_IDLE_CONNECTIONS:
+                with suppress(OSError):
+                    _keep_alive(connection)
+                    connection.sendall(_STAY_IDLE)
+                    self._idle.add(connection)
+                    connection.recv(1)
+                self._idle.discard(connection)
+
+
+class IdleConnection:
+    """An idle connection to a member's probe server. The member's system holds it, whatever its GIL does, and ends it when
+    the member dies. A probe cannot show that on Windows, where a closed port is silent or slow to refuse."""
+
+    def __init__(self, member_id: str, endpoint: Endpoint, on_reset: Callable[[], None]) -> None:
+        self.is_open = True  # or being opened
+        self._connection: socket.socket | None = None
+        start_thread(partial(self._hold, member_id, endpoint, on_reset), "rdzv-idle-connection")
+
+    def close(self) -> None:
+        self.is_open = False
+        if self._connection:
+            _hang_up(self._connection)
+
+    def _hold(self, member_id: str, endpoint: Endpoint, on_reset: Callable[[], None]) -> None:
+        heard = b""
+        with suppress(OSError):  # a connection that times out proves no death
+            with suppress(ConnectionError), socket.create_connection(endpoint, timeouts.keep_alive) as connection:
+                self._connection = connection
+                _keep_alive(connection)
+                connection.sendall(_STAY_IDLE)
+                while self.is_open and len(heard) < MOST_ANSWER_BYTES and (piece := connection.recv(256)):
+                    heard += piece
+            if self.is_open and member_id.encode() in heard and heard.endswith(_STAY_IDLE):
+                on_reset()
+        self.is_open = False
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    """The system's own probes keep a router from forgetting the connection, and end it if the other side has."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # the second is macOS's name for the first
+        with suppress(AttributeError, OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), timeouts.keep_alive)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """Unlike `close`, this wakes a thread that waits on it, and holds for the copies in forked loaders."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Reply(NamedTuple):
+    failure: Failure | None
+    note: str | None = None
+    seconds: float = 0.0  # of the round trip
+    bytes_per_second: float = 0.0
+
+
+def probe(member_id: str, endpoint: Endpoint, timeout: float, timing_seconds: float = 0) -> Reply:
+    """An answer from anyone else counts as a refusal."""
+    started = time.perf_counter()
+    try:
+        with socket.create_connection(endpoint, timeout) as connection:
+            seconds = time.perf_counter() - started
+            answerer, note = json.loads(connection.recv(MOST_ANSWER_BYTES))
+            if answerer != member_id:
+                return Reply("refused")
+            if timing_seconds:
+                connection.sendall(_SEND_ZEROS)
+            return Reply(None, note, seconds, speed_of(connection.recv, timing_seconds) if timing_seconds else 0)
+    except (ConnectionError, ValueError, TypeError):  # a process that is dying may accept, and say nothing
+        return Reply("refused")
+    except OSError as error:
+        return Reply("no route" if error.errno in _NO_ROUTE else "silent")
+
+
+def speed_of(read: Callable[[int], bytes], seconds: float) -> float:
+    """Bytes a second. The first third is left out, in which TCP gathers speed."""
+    for span in (seconds / 3, 2 * seconds / 3):
+        started, total = time.perf_counter(), 0
+        while (piece := read(32 << 10)) and time.perf_counter() - started < span:
+            total += len(piece)
+    return (total + len(piece)) / (time.perf_counter() - started)

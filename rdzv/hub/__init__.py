@@ -1,1 +1,0 @@
-"""The hub: the coordinator's HTTP service for checkpoints, curves, logs and the relay. PCs open every connection."""

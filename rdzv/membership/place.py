@@ -1,0 +1,44 @@
+"""Where a machine sits in the network, as far as that can explain a failure."""
+
+import os
+import platform
+import sys
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rdzv.base.addresses import is_loopback, machine_id
+from rdzv.formats.hub_messages import HubInfo
+
+System = Literal["Linux", "WSL2", "Windows", "macOS"]
+Route = Literal["plain", "on the coordinator", "tunnel", "translated", "set by hand"]
+
+
+class Place(BaseModel, frozen=True):
+    system: System = "Linux"
+    route: Route = "plain"  # how its address relates to the one that the coordinator sees
+
+    @property
+    def gloo_kind(self) -> str:
+        """Gloo has one transport for Linux and another for the rest, whose addresses differ between those two."""
+        return "Linux" if self.system == "WSL2" else self.system
+
+
+def this_system() -> System:
+    if sys.platform == "linux":
+        return "WSL2" if "microsoft" in platform.release().lower() else "Linux"
+    return "Windows" if sys.platform == "win32" else "macOS"
+
+
+def locate(address: str, greeting: HubInfo | None) -> Place:
+    """Without a hub's greeting, nothing shows that an address is translated."""
+    route: Route = "plain"
+    if greeting and greeting.machine == machine_id():
+        route = "on the coordinator"
+    elif greeting and greeting.seen_as != address and os.environ.get("RDZV_ADDRESS"):
+        route = "set by hand"
+    elif greeting and is_loopback(address):
+        route = "tunnel"
+    elif greeting and greeting.seen_as != address:
+        route = "translated"
+    return Place(system=this_system(), route=route)

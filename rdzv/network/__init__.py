@@ -1,1 +1,0 @@
-"""Whether one machine can reach another, and why not."""

@@ -1,1 +1,0 @@
-"""`rdzv.Replica`: a worker's training state, kept in step with the others' through any fault."""

@@ -1,0 +1,1 @@
+"""`rdzv serve`: etcd, the hub, the certificate authority and TensorBoard. Nothing here imports torch."""

@@ -1,0 +1,47 @@
+"""Where a run's offers go: a whole checkpoint to the run's shelf, and a part to its own until the rest are in."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from rdzv.base.console import say
+from rdzv.base.paths import RunFolder
+from rdzv.formats.checkpoint_dir import CheckpointDir
+from rdzv.formats.hub_messages import Answer, Offer
+from rdzv.formats.manifest import FileName, Manifest
+from rdzv.formats.parts import assemble, part_dir
+from rdzv.server.hub.upload_slot import UploadSlot
+
+
+class UploadReceiver:
+    def __init__(self, folder: RunFolder, note: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._note = note
+        self._wholes = UploadSlot(CheckpointDir(folder.checkpoints, say), self._note_arrival)
+        self._parts: dict[Path, UploadSlot] = {}
+        self._senders: dict[str, UploadSlot] = {}  # each sends one thing at a time
+
+    def consider(self, offer: Offer) -> Answer:
+        manifest = Manifest.from_text(offer.manifest)
+        if manifest.part is None:
+            return self._pass_on(self._wholes, manifest, offer.sender, offer.keep)
+        if not self._wholes.wants(manifest):
+            return Answer(state="done")
+        shelf = part_dir(self._folder, manifest.part)
+        slot = self._parts.setdefault(shelf.folder, UploadSlot(shelf, lambda _: None))
+        answer = self._pass_on(slot, manifest, offer.sender, keep=1)
+        if answer.state == "done" and assemble(self._folder, manifest, offer.keep):
+            self._note_arrival(manifest)
+        return answer
+
+    def append(self, sender: str, name: FileName, offset: int, chunk: bytes) -> bool:
+        slot = self._senders.get(sender)
+        return slot is not None and slot.append(sender, name, offset, chunk)
+
+    def _pass_on(self, slot: UploadSlot, manifest: Manifest, sender: str, keep: int) -> Answer:
+        self._senders.pop(sender, None)
+        if (answer := slot.consider(manifest, sender, keep)).state == "send":
+            self._senders[sender] = slot
+        return answer
+
+    def _note_arrival(self, manifest: Manifest) -> None:
+        self._note(f"The checkpoint of step {manifest.position.step} is safe here.")

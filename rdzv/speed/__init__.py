@@ -1,1 +1,0 @@
-"""Making the most of unequal workers, and telling the user what that comes to."""

@@ -1,0 +1,1 @@
+"""Sharing a step by the workers' speeds, and telling the user what that comes to."""

@@ -1,0 +1,1 @@
+"""Saving, delivering, resuming and healing a worker's state. `manager` writes the checkpoints."""

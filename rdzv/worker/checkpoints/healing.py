@@ -1,0 +1,123 @@
+"""Bringing a group's replicas to one state. The highest step wins, be it in a worker or in a checkpoint."""
+
+from typing import Any
+
+import torch
+
+from rdzv.base.console import say
+from rdzv.formats.manifest import Damaged, Position
+from rdzv.formats.snapshot import MODEL, Snapshot
+from rdzv.group.base import Group
+from rdzv.group.transfer import broadcast_tensors
+from rdzv.sync.modes import Mode
+from rdzv.worker.checkpoints.manager import Found
+from rdzv.worker.checkpoints.state import State
+from rdzv.worker.checkpoints.storage import Storage
+from rdzv.worker.cluster.base import Cluster
+
+LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
+
+
+class Healer:
+    def __init__(self, state: State, storage: Storage, mode: Mode, cluster: Cluster) -> None:
+        self._state = state
+        self._storage = storage
+        self._mode = mode
+        self._cluster = cluster
+        self._archive = storage.archive
+        self._outbox = storage.outbox
+        self.position = Position()
+        self.look_for_checkpoint()
+
+    def look_for_checkpoint(self) -> None:
+        self.checkpoint: Found | None = self._archive.find()
+
+    def load_checkpoint(self) -> bool:
+        """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
+        assert self.checkpoint is not None
+        try:
+            self._state.restore(self._archive.load(self.checkpoint))
+        except Damaged as damage:
+            say(f"Cannot use checkpoint {self.checkpoint.manifest.name}: {damage}. Looking for another.")
+            self.look_for_checkpoint()
+            return False
+        self.position = self.checkpoint.manifest.position
+        self._storage.saved = self.position.order
+        return True
+
+    def align(self, group: Group, note: Any = None) -> list[Any]:
+        """Gives every worker's JSON `note`, which comes along for free."""
+        self._mode.merge(group, self.position.step)
+        has_looked_again = False
+        while True:
+            found = self.checkpoint
+            mine = {
+                "order": self.position.order,
+                "bits": self._fingerprint() if group.size > 1 else "",
+                "merged_at": self._mode.merged_at,
+                "note": note,
+                "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
+            }
+            everyone = group.gather(mine)
+            if not has_looked_again and all(each["order"][0] == 0 for each in everyone):
+                has_looked_again = True
+                self._take_over()
+                continue
+            source = max(range(group.size), key=lambda rank: (everyone[rank]["order"], everyone[rank]["merged_at"]))
+            loader = max(range(group.size), key=lambda rank: everyone[rank]["checkpoint"])
+            if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
+                break
+            if found and group.rank == loader:
+                place = self._archive.place_of(found.on_hub)
+                say(f"Resuming from step {found.manifest.position.step}, with the checkpoint {place}.")
+                self.load_checkpoint()
+        states = [(each["order"], each["bits"]) for each in everyone]
+        if any(state != states[source] for state in states):
+            missed_a_merge = self._mode.merged_at != everyone[source]["merged_at"]
+            self._heal(group, source, states[group.rank] != states[source], missed_a_merge)
+        return [each["note"] for each in everyone]
+
+    def _take_over(self) -> None:
+        """Workers that have no state may be spares, whose forerunners are still delivering theirs."""
+        awaited = self._cluster.wait_for_leavers(self._step_found)
+        self.look_for_checkpoint()
+        if self._step_found < awaited:
+            say(f"Step {awaited} has not arrived from the node that left. The steps since a checkpoint are redone.")
+
+    @property
+    def _step_found(self) -> int:
+        return self.checkpoint.manifest.position.step if self.checkpoint else 0
+
+    def _fingerprint(self) -> str:
+        return self._state.capture(with_optimizers=not self._mode.trains_copies).fingerprint()
+
+    def _heal(self, group: Group, source: int, is_needed_here: bool, missed_a_merge: bool) -> None:
+        own = self._state.capture()
+        if group.rank == source:
+            extra = [own.tree, self.position.model_dump(), self._outbox.undelivered()]
+            broadcast_tensors(group, source, own.tensors, extra)
+            return
+        tensors, (tree, position, points) = broadcast_tensors(group, source, None)
+        if not is_needed_here:
+            return
+        theirs, ahead = Snapshot(tensors, tree), Position.model_validate(position)
+        if ahead.step > self.position.step:
+            say(f"Caught up with the others at step {ahead.step}.")
+            self._outbox.adopt([tuple(point) for point in points])
+        elif ahead.step > 0 and not missed_a_merge and (gap := _gap(own, theirs)) > LARGE_GAP:
+            say(
+                f"Warning: at step {ahead.step} this worker's weights were {gap:.1%} away from the others', and "
+                "have been replaced. That is more than rounding: check its card, and code that changes weights."
+            )
+        self._state.restore(theirs)
+        self.position = ahead
+
+
+def _gap(own: Snapshot, theirs: Snapshot) -> float:
+    difference = size = 0.0
+    for path, tensor in theirs.tensors.items():
+        mine = own.tensors.get(path)
+        if path.startswith(f"{MODEL}/") and tensor.is_floating_point() and mine is not None:
+            difference += float(torch.dist(mine.cpu().float(), tensor.float()).nan_to_num(torch.inf)) ** 2
+            size += float(tensor.float().norm()) ** 2
+    return float((difference / size) ** 0.5) if size else 0.0

@@ -1,0 +1,1 @@
+"""Where a worker's groups come from: one process, a fixed launcher, or our torchrun handler."""

@@ -1,0 +1,61 @@
+"""What a script tells its Replica."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rdzv.base.errors import RdzvError
+from rdzv.sync.settings import Sync
+
+
+@dataclass(frozen=True)
+class SweepJob:
+    """One of several runs that every node goes through in the same order."""
+
+    sweep: str
+    """The same for all of its jobs, and on all nodes."""
+
+    number: int
+    label: str
+    """What sets this job apart. It is added to the run's name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    steps: int
+    """The run's length. A resume may change it."""
+
+    name: str = "run"
+    """Without `--rdzv_id` or `run`, the run is called this plus a hash of `fixed`."""
+
+    run: str | None = None
+    """The run's name when torchrun has no `--rdzv_id`."""
+
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    """What shapes the result. A node or a checkpoint that differs in any of it is refused."""
+
+    adjustable: Mapping[str, object] = field(default_factory=dict)
+    """What all nodes must agree on, but a resume may change."""
+
+    code: Sequence[object] = ()
+    """Objects from installed packages whose code all nodes must share. The script's own modules always count."""
+
+    evaluate_every: int | None = None
+    """Yield an evaluation after every so many steps, and after the last one."""
+
+    loss_scaling: bool = False
+    """Set this on a worker that computes in fp16."""
+
+    sync: Sync = field(default_factory=Sync)
+    """How the workers combine their work."""
+
+    sweep: SweepJob | None = None
+
+    directory: str | Path = "outputs"
+    checkpoint_every_seconds: float = 60
+    checkpoint_keep: int = 3
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "evaluate_every", "checkpoint_keep"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise RdzvError(f"Settings.{name} is {value}, but must be at least 1.")

@@ -1,0 +1,100 @@
+"""One step, as the training loop sees it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from rdzv.base.devices import read_numbers
+from rdzv.base.errors import RdzvError
+from rdzv.sync.speed.balance import Share
+
+Metrics = Mapping[str, torch.Tensor | float]
+
+
+class Tally:
+    """Weighted sums that stay on the device until the step's end, so that no micro-batch waits for it."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self.pieces = 0
+        self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
+        self._terms: list[tuple[str, torch.Tensor, float]] = []
+
+    def add(self, metrics: Metrics, weight: float) -> None:
+        self.weight += weight
+        for name, value in metrics.items():
+            if not isinstance(value, torch.Tensor):
+                self._count(name, float(value), weight)
+            elif value.numel() == 1:
+                self._terms.append((name, value.detach().reshape(()), weight))
+            else:
+                raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
+
+    def settle(self) -> None:
+        """Wait for the device, and complete `sums`."""
+        terms, self._terms = self._terms, []
+        for (name, _, weight), value in zip(terms, read_numbers([tensor for _, tensor, _ in terms]), strict=True):
+            self._count(name, value, weight)
+
+    def _count(self, name: str, value: float, weight: float) -> None:
+        total, weights = self.sums.get(name, (0.0, 0.0))
+        self.sums[name] = total + value * weight, weights + weight
+
+
+class Step:
+    """A transaction: nothing that the loop computes counts until `commit` returns True."""
+
+    def __init__(
+        self,
+        number: int,
+        is_evaluation: bool,
+        share: Share,
+        loss_scale: float,
+        on_progress: Callable[[], None],
+        during_last_backward: Callable[[], AbstractContextManager[None]],
+        on_commit: Callable[[Tally], dict[str, float] | None],
+    ) -> None:
+        self.number = number
+        """Counts from 1. An evaluation has the number of the step that it follows."""
+        self.is_evaluation = is_evaluation
+        self.share = share
+        self.metrics: dict[str, float] = {}
+        """After a successful commit: the means over the whole batch, `loss` among them."""
+        self.loss_scale = loss_scale
+        """What `backward` multiplies a loss by, besides its weight."""
+        self._on_progress = on_progress
+        self._during_last_backward = during_last_backward
+        self._had_last = False
+        self._on_commit = on_commit
+        self._tally = Tally()
+
+    def backward(
+        self, loss: torch.Tensor, weight: float = 1, metrics: Metrics | None = None, *, last: bool = False
+    ) -> None:
+        """Add a micro-batch's gradient. `loss` and `metrics` are means over its `weight` samples or tokens.
+
+        Mark this worker's `last` one, and gradients start to leave while it still runs.
+        """
+        if self._had_last:
+            raise RdzvError("step.backward was called again after last=True, when the gradients had left already.")
+        self._had_last = last
+        self._tally.pieces += 1
+        self.measure({**(metrics or {}), "loss": loss}, weight)
+        if weight:
+            with self._during_last_backward() if last else nullcontext():
+                (loss * (weight * self.loss_scale)).backward()
+            self._on_progress()
+
+    def measure(self, metrics: Metrics, weight: float = 1) -> None:
+        """Add a micro-batch's metrics, as in an evaluation."""
+        if weight:  # the mean over no samples is NaN
+            self._tally.add(metrics, float(weight))
+        if self.is_evaluation:
+            self._on_progress()
+
+    def commit(self) -> bool:
+        """Combine all workers' results. True: the mean gradients are in place. False: the step will come again."""
+        metrics = self._on_commit(self._tally)
+        self.metrics = metrics or {}
+        return metrics is not None
