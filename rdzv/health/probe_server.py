@@ -69,8 +69,10 @@ class ProbeServer:
 
 
 class IdleConnection:
-    """An idle connection to a member's probe server. The member's system holds it, whatever its GIL does, and ends it when
-    the member dies. A probe cannot show that on Windows, where a closed port is silent or slow to refuse."""
+    """The member's system holds this connection, whatever its GIL does, and ends it when the member dies.
+
+    A probe cannot show a death on Windows, where a closed port is silent or slow to refuse.
+    """
 
     def __init__(self, member_id: str, endpoint: Endpoint, on_reset: Callable[[], None]) -> None:
         self.is_open = True  # or being opened
