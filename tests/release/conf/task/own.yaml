@@ -1,0 +1,2 @@
+_target_: tests.release.tasks.Own
+width: 8

@@ -1,0 +1,94 @@
+"""What users of version 0.1.0 rely on. A failure here means that their runs, scripts or commands would break."""
+
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from importlib import metadata
+
+import hydra.utils
+import pytest
+import torch
+
+from tests.harness.lab import ROOT
+from tests.release import commands, interface
+from tests.release.commands import recorded
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+
+
+@pytest.mark.parametrize("case", commands.STORED_RUNS)
+def test_the_same_command_resumes_a_released_run_and_ends_as_the_release_did(case):
+    if case in commands.WITH_DROPOUT and not torch.backends.mkl.is_available():
+        pytest.skip("without MKL, torch draws other dropout masks")
+    commands.check_resume(case)
+
+
+@pytest.mark.parametrize("command", commands.NAMED_RUNS)
+def test_a_command_names_its_run_as_the_release_did(command):
+    hint = "If you added a key, list it under _added_, as conf/config.yaml explains."
+    assert commands.name_of(command) == recorded("names")[command], hint
+
+
+@pytest.mark.parametrize("mode", commands.DRAWING_MODES)
+def test_a_task_draws_the_random_numbers_that_it_drew_in_the_release(mode):
+    assert commands.draws_in(mode) == recorded("draws")[mode]
+
+
+@pytest.mark.parametrize(("kind", "find"), [("signatures", interface.signatures), ("hooks", interface.task_hooks)])
+def test_public_names_and_hooks_keep_their_arguments_and_new_arguments_are_optional(kind, find):
+    present = find()
+    for name, released in recorded(kind).items():
+        assert name in present
+        added = [each for each in present[name] if each not in released]
+        assert [each for each in present[name] if each in released] == released, name
+        assert all(default != "required" for _, _, default in added), name
+        positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
+        assert present[name][: len(positional)] == positional, name
+
+
+def test_config_keys_keep_their_defaults_and_targets_are_where_they_were():
+    released, present = recorded("config"), interface.config_defaults()
+    assert {key: present.get(key, "missing") for key in released} == released
+    for key, target in released.items():
+        if key.endswith("_target_"):
+            assert callable(hydra.utils.get_object(target))
+
+
+def test_commands_keep_their_flags():
+    assert set(recorded("flags")) - set(interface.command_flags()) == set()
+
+
+def test_documented_variables_are_still_read():
+    assert set(recorded("variables")) - interface.variables_in("rdzv/**/*.py") == set()
+
+
+def test_the_entry_points_of_an_existing_install_still_load():
+    for group, released in recorded("entry_points").items():
+        assert released.items() <= interface.entry_points()[group].items()
+        for name, value in released.items():
+            assert callable(metadata.EntryPoint(name, value, group).load())
+
+
+@pytest.mark.slow
+def test_the_releases_own_template_runs_on_this_rdzv(tmp_path):
+    with tarfile.open(commands.RECORDED / "template.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(template := tmp_path / "template")
+    path = os.pathsep.join([str(template), str(ROOT), os.environ["PYTHONPATH"]])
+    variables = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.release.old_template"], env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"Using {template}" in done.stdout
+    assert "val/bits_per_byte" in done.stdout
+    assert "Wrote 200 predictions" in done.stdout
+    assert done.stderr.count("has finished") == 3
+    own_loop, ddp = map(float, re.findall(r"Mean squared error: (\S+)", done.stdout))
+    assert max(own_loop, ddp) < 0.1
