@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from rdzv.base.failures import explain_errors
     from rdzv.base.files import read_text
     from rdzv.client.fetching import fetch_shared, fetch_weights
+    from rdzv.data.loader import Loader
+    from rdzv.data.order import Order
+    from rdzv.data.seeds import reseed
     from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
     from rdzv.group.tcp_store import host_store
@@ -29,6 +32,8 @@ else:
         "Coordinator": "tools.control.coordinator",
         "Diverged": "base.errors",
         "Health": "tools.doctor.results",
+        "Loader": "data.loader",
+        "Order": "data.order",
         "RdzvError": "base.errors",
         "Replica": "worker.replica",
         "Settings": "worker.settings",
@@ -49,6 +54,7 @@ else:
         "init_process_group": "group.backend",
         "pick_device": "base.devices",
         "read_text": "base.files",
+        "reseed": "data.seeds",
         "say": "base.console",
     }
 
@@ -68,6 +74,8 @@ __all__ = [
     "Coordinator",
     "Diverged",
     "Health",
+    "Loader",
+    "Order",
     "RdzvError",
     "Replica",
     "Settings",
@@ -88,5 +96,6 @@ __all__ = [
     "init_process_group",
     "pick_device",
     "read_text",
+    "reseed",
     "say",
 ]

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from rdzv.data.order import Order
 from tests.chaos.round import play
 from tests.workload import checker
 from tests.workload.job import Job
-from train.order import Order
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ import torch
 
 import rdzv
 from rdzv import RdzvError, torch_private
+from rdzv.data.loader import Loader
+from rdzv.data.order import Order
 from rdzv.group import transports
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.transports import Offer, why_not_nccl
@@ -25,8 +27,6 @@ from tests.workload.job import Job, arm, commits, full_speed, trains
 from tests.workload.prose import ProseJob, check_alike
 from tests.workload.toy import Toy
 from train import devices
-from train.loader import Loader
-from train.order import Order
 from train.parallel import capacity
 from train.task import CheckedTask
 from train.warm_up import warm_up
@@ -291,7 +291,7 @@ def test_a_warm_up_leaves_no_trace():
         SimpleNamespace(device=torch.device("cpu"), compiles=True, autocast=nullcontext),
     )
     model, task, ran = toy.build_model(), CheckedTask(toy), []
-    loader = Loader(toy.build_data()[0], Order(101, 8, 4, 0), task, devices.Hardware(torch.device("cpu"), "fp32", 0))
+    loader = Loader(toy.build_data()[0], Order(101, 8, 4, 0))
     before = copy.deepcopy(model.state_dict())
     model.register_forward_hook(lambda module, *_: ran.append(module.training))
     warm_up(model, task, [loader, loader], card_like)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from train.order import Order
+from rdzv.data.order import Order
 from train.schedules import Constant, Cosine
 
 PINNED = [7, 4, 3, 1, 6, 2, 0, 5]  # a resumed run depends on it

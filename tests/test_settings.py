@@ -12,10 +12,10 @@ import torch
 
 import rdzv
 from rdzv.base.addresses import Endpoint, parse_endpoints
+from rdzv.data.moving import move_batch
 from tests.workload.checker import newest
 from tests.workload.job import Job
 from train.config import Config
-from train.devices import Hardware
 from train.hydra_app import CONF
 from train.identity import _fingerprint, _is_local
 from train.task import CheckedTask
@@ -134,7 +134,7 @@ def test_a_task_without_loader_hooks_need_not_be_picklable():
 
 
 def test_a_packed_sequence_keeps_its_sizes_on_the_cpu():
-    moved = Hardware(torch.device("meta"), "fp64", 0).move(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))
+    moved = move_batch(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]), torch.device("meta"), torch.float64)
     assert (moved.data.is_meta, moved.data.dtype, moved.batch_sizes.is_cpu) == (True, torch.float64, True)
 
 

@@ -11,15 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdzv
+from rdzv.data.loader import Loader
+from rdzv.data.order import Order
 from rdzv.sync.speed import advice
 from rdzv.sync.speed.balance import Balance, Pace, Stopwatch, divide, step_seconds
 from rdzv.sync.speed.profile import Profile, Spent
 from tests.workload.checker import check, curves
 from tests.workload.job import Job
-from train.devices import Hardware
-from train.loader import Loader
-from train.order import Order
-from train.task import Hooks
 
 PACES = st.lists(st.builds(Pace, st.floats(0.01, 9), st.floats(0, 3), st.just(False)), min_size=1, max_size=3).map(
     tuple
@@ -112,7 +110,7 @@ def test_the_advice_names_what_would_help():
 @pytest.mark.slow
 def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_jumps(monkeypatch):
     order = Order(1000, 12, 2, seed=0)
-    loader = Loader(torch.arange(1000), order, Hooks(), Hardware(torch.device("cpu"), "fp32", 1))
+    loader = Loader(torch.arange(1000), order, workers=1)
     even, more, none = (rdzv.Share(1, (Pace(1), Pace(each))) for each in (1, 0.5, 99))
     script = [
         (1, even),

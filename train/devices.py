@@ -1,15 +1,12 @@
 """What this worker computes on. All of it may differ from node to node."""
 
-import copy
 import re
-from collections.abc import Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import PackedSequence
 
 import rdzv
 from train.config import Precision, TrainerConfig
@@ -41,6 +38,11 @@ class Hardware:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
         return f"{self.device}{name} in {self.precision}{', compiled' * self.compiles}"
 
+    @property
+    def float_dtype(self) -> torch.dtype | None:
+        """What floating-point inputs are converted to. None: they stay as they are."""
+        return torch.float64 if self.precision == "fp64" else None
+
     def place(self, model: nn.Module) -> nn.Module:
         model = (model.double() if self.precision == "fp64" else model).to(self.device)
         if self.compiles:
@@ -54,26 +56,6 @@ class Hardware:
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.precision)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-
-    def move(self, batch: Any) -> Any:
-        if isinstance(batch, torch.Tensor):
-            dtype = torch.float64 if self.precision == "fp64" and batch.is_floating_point() else None
-            if self.device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
-                return batch.pin_memory().to(self.device, dtype, non_blocking=True)  # else the copy would wait
-            return batch.to(self.device, dtype)
-        if isinstance(batch, PackedSequence):
-            data, sizes, *orders = batch
-            return PackedSequence(self.move(data), sizes, *map(self.move, orders))  # sizes must stay on the CPU
-        if isinstance(batch, Mapping):
-            moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-            moved.update({key: self.move(value) for key, value in batch.items()})
-            return moved
-        if isinstance(batch, list | tuple):
-            items = map(self.move, batch)
-            return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-        if is_dataclass(batch) and not isinstance(batch, type):
-            return replace(batch, **{f.name: self.move(getattr(batch, f.name)) for f in fields(batch) if f.init})
-        return batch.to(self.device) if hasattr(batch, "to") else batch
 
 
 def _device(name: str, precision: Precision) -> torch.device:

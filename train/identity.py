@@ -12,7 +12,6 @@ import torch
 import rdzv
 from train.config import Config
 from train.hydra_app import flatten
-from train.seeds import reseed
 from train.sweep import present_job
 from train.task import CheckedTask
 
@@ -98,7 +97,7 @@ def _hash_samples(dataset: Any, most: int) -> str:
     hasher, hashed = hashlib.sha256(), 0
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
     for index in np.random.RandomState(0).permutation(indices).tolist():
-        reseed("fingerprint", index)
+        rdzv.reseed("fingerprint", index)
         for part in _parts(dataset[index]):
             hasher.update(part)
             hashed += len(part)

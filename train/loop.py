@@ -14,7 +14,6 @@ from train.config import Config
 from train.optimizers import Updater
 from train.preparation import Preparation
 from train.progress import Progress, describe
-from train.seeds import reseed
 from train.warm_up import warm_up
 from train.weights import load_weights, read_weights
 
@@ -56,7 +55,7 @@ class Trainer(Preparation):
         if not step.commit():
             return
 
-        reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
+        rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
         replica.log("train/lr", self.updater.update(step.number))
         progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, replica)
         replica.log("train/samples_per_second", progress.samples_per_second)
@@ -75,7 +74,7 @@ class Trainer(Preparation):
             return
 
         rdzv.say(f"step {step.number}/{self.steps}  {describe(step.metrics)}")
-        reseed(self.config.seed, "report", device=self.hardware.device)
+        rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
         with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
             for tag, value in self.task.report(self.model).items():
                 replica.log(tag, value)

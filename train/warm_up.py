@@ -3,12 +3,12 @@
 import torch
 from torch import nn
 
+import rdzv
 from train.devices import Hardware
-from train.loader import Loader
 from train.task import CheckedTask
 
 
-def warm_up(model: nn.Module, task: CheckedTask, loaders: list[Loader], hardware: Hardware) -> None:
+def warm_up(model: nn.Module, task: CheckedTask, loaders: list[rdzv.Loader], hardware: Hardware) -> None:
     """`loaders`: the one for training, then any for validation."""
     for loader in loaders:
         loader.start()

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import default_collate
 
+from rdzv.data.order import Order
+from rdzv.data.seeds import reseed
 from tests.harness.lab import MAIN, WORKLOAD
 from tests.harness.processes import until
 from tests.workload.toy import Model, Points
-from train.order import Order
-from train.seeds import reseed
 
 torch.set_num_threads(1)  # tiny models only lose by more, and badly so beside other processes
 

@@ -39,7 +39,7 @@ def gigabytes(size: float) -> str:
 def _speed(hardware: Hardware) -> float:
     """Of the fastest of some matrix products, which whatever else starts on the machine disturbs the least."""
     width = 256 if hardware.device.type == "cpu" else 2048
-    matrix = hardware.move(torch.ones(width, width))
+    matrix = torch.ones(width, width, dtype=hardware.float_dtype, device=hardware.device)
     times: list[float] = []
     while len(times) < 3 or sum(times[1:]) < TIMING_SECONDS:
         started = time.perf_counter()

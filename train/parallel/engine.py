@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 import rdzv
-from train.loader import Loader
 from train.optimizers import build_optimizer
 from train.parallel.blueprint import Blueprint
 from train.parallel.capacity import Capacity, gigabytes, measure_capacity
 from train.preparation import Preparation
 
-Compute = Callable[[rdzv.Step, Loader], None]
+Compute = Callable[[rdzv.Step, rdzv.Loader], None]
 """This worker's part of a step or an evaluation, up to the commit."""
 
 

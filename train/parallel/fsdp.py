@@ -12,7 +12,6 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 import rdzv
-from train.loader import Loader
 from train.parallel.blueprint import Blueprint
 from train.parallel.engine import Compute, CuttingEngine
 from train.preparation import Preparation
@@ -52,7 +51,7 @@ class Fsdp(CuttingEngine):
                 f"every pass must run the same layers, but the workers are at {' and '.join(sorted(places))}."
             )
 
-    def _compute(self, model: nn.Module, workers: int, step: rdzv.Step, loader: Loader) -> None:
+    def _compute(self, model: nn.Module, workers: int, step: rdzv.Step, loader: rdzv.Loader) -> None:
         if step.is_evaluation:
             for buffer in model.buffers():  # as in a checkpoint, the first worker's count
                 dist.broadcast(buffer, 0)

@@ -18,7 +18,6 @@ from train.parallel.pipeline import Pipeline
 from train.parallel.tensor import TensorParallel
 from train.preparation import Preparation
 from train.progress import Progress, describe
-from train.seeds import reseed
 from train.targets import require
 
 ENGINES: dict[str, type[Engine]] = {"fsdp": Fsdp, "pipeline": Pipeline, "tensor": TensorParallel}
@@ -69,7 +68,7 @@ class ShardedTrainer(Preparation):
 
             if clip_norm := self.config.trainer.clip_norm:
                 team.clip_gradients(clip_norm)
-            reseed(self.config.seed, "update", step.number, device=self.hardware.device)
+            rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)
             with implicit_replication():  # the optimizer takes divided and whole parameters together
                 team.log("train/lr", updater.update(step.number))
             progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, team)

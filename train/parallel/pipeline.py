@@ -12,14 +12,12 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rdzv
-from train.loader import Loader
 from train.parallel.blueprint import Blueprint
 from train.parallel.capacity import gigabytes
 from train.parallel.engine import Compute, DoesNotFit, Engine, weigh
 from train.parallel.layers import Call, call_in, loss_of, trace
 from train.parallel.stages import Cost, cut
 from train.preparation import Preparation
-from train.seeds import reseed
 
 MOST_IN_A_ROW = 64  # micro-batches; torch sets memory aside for what each will receive
 SCHEDULES_KEPT = 6
@@ -98,7 +96,7 @@ class _Stage(nn.Module):
         self._wire_type = torch.float64 if engine.hardware.precision == "fp64" else torch.float32
         self._schedules: dict[Any, ScheduleGPipe | Schedule1F1B] = {}
 
-    def compute(self, step: rdzv.Step, loader: Loader) -> None:
+    def compute(self, step: rdzv.Step, loader: rdzv.Loader) -> None:
         """A schedule takes micro-batches of one shape, so a short one goes through by itself."""
         self._step = step
         for module in (self, *self._engine.meta_layers):
@@ -115,14 +113,16 @@ class _Stage(nn.Module):
         call = piece.call if self._rank == 0 else Call.after(output)  # a layer may work in place
         with engine.hardware.autocast():
             for number, layer in zip(self._own, self._layers, strict=True):
-                reseed(piece.seed, number, device=engine.hardware.device)  # so that dropout is the same for any cut
+                rdzv.reseed(
+                    piece.seed, number, device=engine.hardware.device
+                )  # the same dropout in any stage
                 call = Call.after(output := layer(*call.arguments, **call.options))
             if self._is_last:
                 loss, metrics = loss_of(engine.task, output, piece.batch, self.training)
                 return weigh(self._step, loss, metrics, piece.weight).to(self._wire_type).reshape(())
         return tuple(map(self._for_the_wire, call.arguments))
 
-    def _load(self, step: rdzv.Step, loader: Loader) -> Iterator[_Piece]:
+    def _load(self, step: rdzv.Step, loader: rdzv.Loader) -> Iterator[_Piece]:
         for batch, weight, _ in loader.micro_batches(step, rdzv.Share()):
             if weight:
                 seed = int(torch.randint(2**62, ()))

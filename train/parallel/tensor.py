@@ -14,7 +14,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils._pytree import tree_map_only
 
 import rdzv
-from train.loader import Loader
 from train.parallel.blueprint import Blueprint
 from train.parallel.engine import Compute, CuttingEngine, DoesNotFit
 from train.preparation import Preparation
@@ -93,7 +92,7 @@ class TensorParallel(CuttingEngine):
             for owner, _, key in (name.rpartition(".") for name in names):
                 setattr(model.get_submodule(owner), key, parameter)
 
-    def _compute(self, model: nn.Module, step: rdzv.Step, loader: Loader) -> None:
+    def _compute(self, model: nn.Module, step: rdzv.Step, loader: rdzv.Loader) -> None:
         for batch, weight, _ in loader.micro_batches(step, rdzv.Share()):
             if weight:
                 self.backward(step, model, batch, weight)

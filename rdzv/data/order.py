@@ -8,7 +8,7 @@ from math import ceil
 import numpy as np
 import numpy.typing as npt
 
-from train.seeds import derive
+from rdzv.data.seeds import derive
 
 
 @dataclass(frozen=True)

@@ -6,56 +6,89 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
-import rdzv
-from train.devices import Hardware
-from train.order import Order, Piece
-from train.seeds import reseed
-from train.task import Hooks
+from rdzv.data.moving import move_batch
+from rdzv.data.order import Order, Piece
+from rdzv.data.seeds import reseed
+from rdzv.sync.speed.balance import Share
 
 Place = tuple[int, int]  # which step or evaluation, and which of its pieces
 
 
-class Loader:
-    """Loader processes fetch ahead on the guess that the share stays as it is. What they miss is loaded here."""
+class StepInfo(Protocol):
+    """What a loader reads of an `rdzv.Step`."""
 
-    def __init__(self, dataset: Dataset[Any], order: Order, task: Hooks, hardware: Hardware) -> None:
-        self._hardware = hardware
-        self._pieces = _Pieces(dataset, task.collate, task.batch_weight)
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def is_evaluation(self) -> bool: ...
+
+    @property
+    def share(self) -> Share: ...
+
+
+class Loader:
+    """Loads a map-style dataset in `order`. The random numbers of each sample follow from its place in the run.
+
+    `collate` makes a micro-batch of samples. `batch_weight` counts what its loss is a mean over, by default samples.
+    `float_dtype` converts its floating-point tensors.
+
+    `workers` processes fetch ahead, on the guess that the share stays as it is. What they miss is loaded here.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        order: Order,
+        *,
+        collate: Callable[[list[Any]], Any] = default_collate,
+        batch_weight: Callable[[Any], float | None] | None = None,
+        device: torch.device | str = "cpu",
+        float_dtype: torch.dtype | None = None,
+        workers: int = 0,
+    ) -> None:
+        self._device = torch.device(device)
+        self._float_dtype = float_dtype
+        self._workers = workers
+        self._pieces = _Pieces(dataset, collate, batch_weight)
         self._plan = _Plan(order)
         self._evaluations = count(1)
         self._fetched: Iterator[Any] | None = None
 
     def start(self) -> None:
-        """Returns once every loader process is at work."""
-        if self._hardware.loader_workers:
+        """Start the loader processes, and wait until each is at work."""
+        if self._workers:
             self._fetched = iter(self._start_processes())
-            for _ in range(self._hardware.loader_workers):
+            for _ in range(self._workers):
                 next(self._fetched)
                 self._plan.asked_for.popleft()
 
     def any_batch(self) -> Any:
-        return self._hardware.move(self._pieces[self._plan.pieces(1)[0]][0])
+        """A micro-batch on the device, for a pass whose result does not count."""
+        batch, _ = self._pieces[self._plan.pieces(1)[0]]
+        return move_batch(batch, self._device, self._float_dtype)
 
-    def pieces_in(self, step: rdzv.Step) -> int:
-        """For all workers together."""
+    def pieces_in(self, step: StepInfo) -> int:
+        """The number of micro-batches, for all workers together."""
         return len(self._plan.pieces(step.number))
 
-    def micro_batches(self, step: rdzv.Step, share: rdzv.Share | None = None) -> Iterator[tuple[Any, float, bool]]:
+    def micro_batches(self, step: StepInfo, share: Share | None = None) -> Iterator[tuple[Any, float, bool]]:
         """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
         return self.batches(next(self._evaluations) if step.is_evaluation else step.number, share or step.share)
 
-    def batches(self, number: int, share: rdzv.Share) -> Iterator[tuple[Any, float, bool]]:
+    def batches(self, number: int, share: Share) -> Iterator[tuple[Any, float, bool]]:
+        """As `micro_batches`, outside a run."""
         self._plan.share = share
         mine = self._plan.mine(number)
         for index, piece in mine:
             batch, weight = self._take((number, index)) or self._pieces[piece]
-            reseed(*piece.place, piece.first, "model", device=self._hardware.device)
-            yield self._hardware.move(batch), weight, index == mine[-1][0]
+            reseed(*piece.place, piece.first, "model", device=self._device)
+            yield move_batch(batch, self._device, self._float_dtype), weight, index == mine[-1][0]
 
     def _take(self, place: Place) -> Any:
         if self._fetched is None:
@@ -73,11 +106,11 @@ class Loader:
             sampler=self._plan,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=self._hardware.loader_workers,
+            num_workers=self._workers,
             # Spawned everywhere, as on Windows: a forked one would hold the worker's sockets after its death.
             multiprocessing_context="spawn",
             worker_init_fn=_outlive_ctrl_c,
-            pin_memory=self._hardware.device.type == "cuda",
+            pin_memory=self._device.type == "cuda",
             generator=torch.Generator(),
         )
 
@@ -88,7 +121,7 @@ class _Plan:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._next: Place = 1, 0
-        self.share = rdzv.Share()
+        self.share = Share()
         self.asked_for: deque[Place] = deque()
 
     def pieces(self, number: int) -> list[Piece]:
@@ -117,7 +150,7 @@ class _Plan:
 
 class _Pieces(Dataset[tuple[Any, float]]):
     def __init__(
-        self, dataset: Dataset[Any], collate: Callable[[list[Any]], Any], weigh: Callable[[Any], float | None]
+        self, dataset: Dataset[Any], collate: Callable[[list[Any]], Any], weigh: Callable[[Any], float | None] | None
     ) -> None:
         self._dataset = dataset
         self._collate = collate
@@ -129,7 +162,7 @@ class _Pieces(Dataset[tuple[Any, float]]):
             reseed(*piece.place, position)  # so that augmentation is the same on whichever machine does it
             samples.append(self._dataset[index])
         batch = self._collate(samples)
-        weight = self._weigh(batch)
+        weight = self._weigh(batch) if self._weigh else None
         return batch, float(len(samples) if weight is None else weight)
 
 
