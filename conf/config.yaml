@@ -23,7 +23,7 @@ trainer:
   init_from: null  # a run, or a .safetensors file, whose weights this run starts from
   device: auto  # or cpu, cuda, cuda:N, mps
   precision: auto  # or bf16, fp16, fp32, fp64
-  tf32: true  # faster, slightly rounder fp32 products on RTX 30-series cards and later
+  tf32: true  # faster, slightly rounder fp32 products on RTX 30-series GPUs and later
   compile: false  # torch.compile, on the nodes where it works
   loader_workers: null  # processes that fetch ahead; null: 2 beside a GPU, none on a CPU
 

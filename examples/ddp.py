@@ -1,4 +1,4 @@
-"""An ordinary DDP script. `rdzv.init_process_group` makes it safe on any cards, Windows' included. On each node:
+"""An ordinary DDP script. `rdzv.init_process_group` makes it safe on any GPUs, Windows' included. On each node:
 
 torchrun --rdzv_backend=etcd --rdzv_endpoint=MAC_IP:2379 --nnodes=2 examples/ddp.py
 """

@@ -1,4 +1,4 @@
-"""A plain script that divides its model with torch's own engines, made elastic with `rdzv.Team`. On each node:
+"""A plain script that shards its model with torch's own engines, made elastic with `rdzv.Team`. On each node:
 
 torchrun --rdzv_backend=etcd --rdzv_endpoint=MAC_IP:2379 --nnodes=1:8 examples/own_team.py fsdp
 

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,10 +25,9 @@ from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
 from tests.workload.prose import ProseJob, check_alike
 from tests.workload.toy import Toy
-from train import devices
+from train.hardware import devices
 from train.parallel import capacity
-from train.task import CheckedTask
-from train.warm_up import warm_up
+from train.preparation.warm_up import warm_up
 
 CARD = WORKLOAD / "card.py"
 JOB = Job(steps=100, eval_every=50, dropout=0)  # masks differ between kinds of device
@@ -286,15 +284,12 @@ def test_compiling_changes_no_result(train_here):
 
 
 def test_a_warm_up_leaves_no_trace():
-    toy, card_like = (
-        Toy(batch_norm=True),
-        SimpleNamespace(device=torch.device("cpu"), compiles=True, autocast=nullcontext),
-    )
-    model, task, ran = toy.build_model(), CheckedTask(toy), []
-    loader = Loader(toy.build_data()[0], Order(101, 8, 4, 0))
+    toy, ran = Toy(batch_norm=True), []
+    model, loader = toy.build_model(), Loader(toy.build_data()[0], Order(101, 8, 4, 0))
+    hardware = devices.Hardware(torch.device("cpu"), "fp32", 0, compiles=True)
     before = copy.deepcopy(model.state_dict())
     model.register_forward_hook(lambda module, *_: ran.append(module.training))
-    warm_up(model, task, [loader, loader], card_like)
+    warm_up(model, SimpleNamespace(task=toy, hardware=hardware, loader=loader, validation_loader=loader))
     assert ran == [True, False]
     assert all(each.grad is None for each in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

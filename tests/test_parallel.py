@@ -26,7 +26,7 @@ from tests.workload.job import Job, arm, commits, full_speed, trains
 from tests.workload.prose import ProseJob, check_alike
 from tests.workload.run import saved_step
 from train.parallel.capacity import Capacity
-from train.parallel.stages import Cost, cut
+from train.parallel.stages import Cost, partition
 
 
 @pytest.fixture
@@ -218,7 +218,7 @@ def test_the_example_in_the_docs_trains(train_here, mode):
     for content, name in re.findall(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", pages, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
-    command = shlex.split(re.search(r"^python train/main.py (.*DividedSpirals.*)", pages, re.MULTILINE)[1])
+    command = shlex.split(re.search(r"^python train/main.py (.*(?:Divided|Sharded)Spirals.*)", pages, re.MULTILINE)[1])
     train_here(*command, f"parallel={mode}", "trainer.steps=20", "run=it")
     losses = [loss for _, loss in curves(Path("outputs/runs/it"))["train/loss"]]
     assert losses[-1] < losses[0]
@@ -260,7 +260,7 @@ def train_odd(train_here):
     return partial(train_here, "--config-dir=conf", "task=odd")
 
 
-def test_tied_parameters_that_are_cut_alike_stay_tied(train_odd):
+def test_tied_parameters_that_are_sharded_alike_stay_tied(train_odd):
     for mode in ("tensor", "data"):
         train_odd("task.fault=alike", "trainer.precision=fp64", f"parallel={mode}", f"run={mode}")
     check_alike(Path("outputs/runs/tensor"), Path("outputs/runs/data"))
@@ -276,7 +276,7 @@ def test_tied_parameters_that_are_cut_alike_stay_tied(train_odd):
         ("parallel=pipeline parallel.memory_gb=1e-7", "does not fit: its 3 layers need"),
         ("parallel=fsdp parallel.memory_gb=1e-7", "does not fit"),
         ("parallel=fsdp task.fault=scalar", "0.gain has no dimension"),
-        ("parallel=fsdp optimizer._target_=torch.optim.Adafactor", "state cannot be cut"),
+        ("parallel=fsdp optimizer._target_=torch.optim.Adafactor", "state cannot be sharded"),
         ("parallel=fsdp sync=half", "sync=half: it works with parallel=data only"),
         ("parallel=fsdp trainer.compile=true", "parallel=data only"),
         ("parallel=tensor", "no method tensor_plan"),
@@ -285,7 +285,7 @@ def test_tied_parameters_that_are_cut_alike_stay_tied(train_odd):
         ("parallel=tensor task.fault=alike parallel.memory_gb=1e-7", "does not fit"),
     ],
 )
-def test_what_cannot_be_divided_is_refused_at_the_start(train_odd, overrides, message):
+def test_what_cannot_be_sharded_is_refused_at_the_start(train_odd, overrides, message):
     with pytest.raises(rdzv.RdzvError, match=message):
         train_odd(*overrides.split())
     assert not list(Path().glob("outputs/runs/*/checkpoints/*"))
@@ -294,26 +294,26 @@ def test_what_cannot_be_divided_is_refused_at_the_start(train_odd, overrides, me
 def test_a_pipeline_never_unpickles_what_a_neighbour_sends():
     from torch.distributed.pipelining import PipelineStage
 
-    from train.parallel.pipeline import _ToldStage
+    from train.parallel.pipeline import _StageWithKnownShapes
 
     assert "recv_object_list" in PipelineStage._recv_meta.__code__.co_names, "torch now unpickles elsewhere"
     with pytest.raises(rdzv.RdzvError, match="does not know its shapes"):
-        _ToldStage._recv_meta(None, 0)
+        _StageWithKnownShapes._recv_meta(None, 0)
 
 
 def test_stages_follow_speed_until_memory_forbids():
     layers = [Cost(1, 10, 1)] * 12
-    assert cut(layers, [Capacity("a", 1000, 1), Capacity("b", 1000, 3)]) == [range(3), range(3, 12)]
-    assert cut(layers, [Capacity("a", 1000, 1), Capacity("b", 55, 3)]) == [range(7), range(7, 12)]
-    assert cut(layers, [Capacity("a", 60, 1), Capacity("b", 60, 3)]) == [range(6), range(6, 12)]
-    assert cut(layers, [Capacity("a", 60, 1), Capacity("b", 59, 3)]) is None
+    assert partition(layers, [Capacity("a", 1000, 1), Capacity("b", 1000, 3)]) == [range(3), range(3, 12)]
+    assert partition(layers, [Capacity("a", 1000, 1), Capacity("b", 55, 3)]) == [range(7), range(7, 12)]
+    assert partition(layers, [Capacity("a", 60, 1), Capacity("b", 60, 3)]) == [range(6), range(6, 12)]
+    assert partition(layers, [Capacity("a", 60, 1), Capacity("b", 59, 3)]) is None
 
 
 @given(
     st.lists(st.builds(Cost, st.integers(0, 9), st.integers(0, 9), st.just(0)), min_size=1, max_size=5),
     st.lists(st.builds(Capacity, st.just(""), st.integers(1, 30), st.integers(1, 4)), min_size=1, max_size=3),
 )
-def test_no_other_cut_is_faster(layers, workers):
+def test_no_other_partition_is_faster(layers, workers):
     def seconds(stages):
         own = [(layers[stage.start : stage.stop], worker) for stage, worker in zip(stages, workers, strict=True)]
         fits = all(sum(each.state_bytes for each in some) <= worker.memory for some, worker in own)
@@ -321,5 +321,5 @@ def test_no_other_cut_is_faster(layers, workers):
 
     ends = [each for each in product(range(1, len(layers) + 1), repeat=len(workers) - 1) if list(each) == sorted(each)]
     times = [seconds([range(*pair) for pair in pairwise([0, *each, len(layers)])]) for each in ends]
-    chosen = cut(layers, workers)
+    chosen = partition(layers, workers)
     assert (chosen and seconds(chosen)) == min((each for each in times if each is not None), default=None)

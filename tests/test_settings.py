@@ -17,7 +17,8 @@ from tests.workload.checker import newest
 from tests.workload.job import Job
 from train.config import Config
 from train.hydra_app import CONF
-from train.identity import _fingerprint, _is_local
+from train.identity import local_keys
+from train.identity.fingerprint import fingerprint
 from train.task import CheckedTask
 
 TOY = Job(steps=5).overrides()
@@ -110,21 +111,21 @@ def test_sgd_and_a_task_without_validation_data(train_here):
     ],
 )
 def test_what_counts_as_local_to_a_machine(key, value, is_local):
-    assert _is_local(key, value) == is_local
+    assert local_keys.is_local(key, value) == is_local
 
 
 def test_a_fingerprint_sees_data_but_not_its_place_or_its_own_randomness(capsys):
     def dataset(value, path):
         return [(SimpleNamespace(x=np.array([value])), path)]
 
-    assert _fingerprint(dataset(1, "/home/a.png")) == _fingerprint(dataset(1, "D:\\a.png"))
-    assert _fingerprint(dataset(1, "/home/a.png")) != _fingerprint(dataset(2, "/home/a.png"))
+    assert fingerprint(dataset(1, "/home/a.png")) == fingerprint(dataset(1, "D:\\a.png"))
+    assert fingerprint(dataset(1, "/home/a.png")) != fingerprint(dataset(2, "/home/a.png"))
 
     class Noisy(list):
         def __getitem__(self, index):
             return np.random.default_rng().random()
 
-    assert _fingerprint(Noisy([0])) == _fingerprint(Noisy([0]))
+    assert fingerprint(Noisy([0])) == fingerprint(Noisy([0]))
     assert "randomness of its own" in capsys.readouterr().err
 
 

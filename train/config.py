@@ -96,6 +96,17 @@ class Config(RunConfig):
     checkpoint: CheckpointConfig
 
 
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts, under dotted keys."""
+    leaves = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            leaves.update(flatten(value, f"{prefix}{key}."))
+        else:
+            leaves[f"{prefix}{key}"] = value
+    return leaves
+
+
 def _with_local_copies(value: Any) -> Any:
     """`shared:NAME` stands for something on the coordinator, and `shared:NAME/PART` for a part of it."""
     if isinstance(value, dict):

@@ -10,9 +10,11 @@ import sys
 import torch
 
 import rdzv
+from train.preparation.weights import load_weights, read_weights
 from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
-from train.weights import load_weights, read_weights
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # they would steer the terminal
 
 
 def main() -> None:
@@ -37,9 +39,7 @@ def main() -> None:
         torch.manual_seed(arguments.seed)
     text = model.generate((arguments.prompt or "\n").encode(errors="replace"), arguments.bytes, arguments.temperature)
     encoding = sys.stdout.encoding  # which may lack some letters
-    shown = re.sub(
-        r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text.decode(errors="replace")
-    )  # they would steer the terminal
+    shown = CONTROL_CHARACTERS.sub("?", text.decode(errors="replace"))
     print(shown.encode(encoding, "replace").decode(encoding))
 
 

@@ -1,80 +1,92 @@
 """The training loop.
 
-It is written as if for one process. `rdzv.Replica` says which micro-batches are this worker's, sums the
-gradients, and hands out a step again if a fault interrupted it.
+It is written as if for one process. The strategy, which `parallel` chooses, says which micro-batches and which part
+of the model are this worker's. rdzv sums the gradients, and hands out a step again if a fault interrupted it.
 """
 
 import time
+from collections.abc import Callable
 
 import torch
-from omegaconf import OmegaConf
+from torch import Tensor, nn
 
 import rdzv
 from train.config import Config
-from train.optimizers import Updater
-from train.preparation import Preparation
-from train.progress import Progress, describe
-from train.warm_up import warm_up
-from train.weights import load_weights, read_weights
+from train.parallel.modes import strategy_type
+from train.parallel.strategy import LocalModel, MicroBatches
+from train.preparation.run_setup import RunSetup
+from train.reporting.reporter import Reporter
 
 
-class Trainer(Preparation):
+class Trainer:
     def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
-        self.model = self.hardware.place(self.task.build_model())
-        first_weights = None
-        if source := config.trainer.init_from:
-            weights, first_weights = read_weights(source, config.output_dir)
-            load_weights(self.model, weights, source)
-        self.updater = Updater(config, self.model, self.task.parameter_groups(self.model), self.steps)
-        self.settings = self.settings_for(first_weights)
+        make_strategy = strategy_type(config)
+        self.config = config
+        self.setup = RunSetup(config)
+        self.task = self.setup.task
+        self.hardware = self.setup.hardware
+        self.strategy = make_strategy(self.setup)
 
     def run(self) -> None:
-        state: dict[str, rdzv.Stateful] = {"model": self.model, "optimizer": self.updater.optimizer}
-        self.config_is_logged = False
-        warm_up(self.model, self.task, self.loaders, self.hardware)
-        with rdzv.Replica(state, self.settings) as replica, Progress(self.steps) as progress:
-            size = sum(parameter.numel() for parameter in self.model.parameters())
-            rdzv.say(f"Run {replica.run}: {self.steps} steps, {size:,} parameters, on {self.hardware}.")
-            for step in replica.steps():
-                if step.is_evaluation:
-                    self.evaluate(replica, step)
-                else:
-                    self.learn(replica, step, progress)
-            if replica.validation:
-                rdzv.say(f"Result: {describe(replica.validation)}")
+        steps = self.setup.steps
+        size = sum(parameter.numel() for parameter in self.strategy.whole_model.parameters())
+        with self.strategy.make_worker() as worker, Reporter(worker, self.config, steps) as reporter:
+            self.reporter = reporter
+            reporter.run_started(f"{steps} steps, {size:,} parameters, on {self.hardware}.")
+            self.strategy.work(self.train)
+            reporter.run_ended()
 
-    def learn(self, replica: rdzv.Replica, step: rdzv.Step, progress: Progress) -> None:
-        started = time.perf_counter()
-        self.model.train()
-        for batch, weight, is_last in self.loader.micro_batches(step):  # this worker's share
-            with self.hardware.autocast():
-                loss, metrics = self.task.loss(self.model, batch)
-            step.backward(loss, weight, metrics, last=is_last)
+    def train(self, local: LocalModel) -> None:
+        """Called once. With a sharded model, it is called again after each regroup."""
+        self.reporter.loop_started()
+        for step in local.steps():
+            if step.is_evaluation:
+                self.evaluate(local, step)
+            else:
+                self.learn(local, step)
+
+    def learn(self, local: LocalModel, step: rdzv.Step) -> None:
+        started, model, loader = time.perf_counter(), local.model, self.setup.loader
+        model.train()
+        if local.run_pipeline:
+            local.run_pipeline(step, loader)
+        else:
+            for batch, weight, is_last in self.strategy.micro_batches(model, step, loader):
+                with self.hardware.autocast():
+                    loss, metrics = self.task.loss(model, batch)
+                self.strategy.backward(step, loss, weight, metrics, last=is_last)
         if not step.commit():
             return
 
         rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
-        replica.log("train/lr", self.updater.update(step.number))
-        progress.advance(step, self.order.samples_in(step.number), time.perf_counter() - started, replica)
-        replica.log("train/samples_per_second", progress.samples_per_second)
-        if not self.config_is_logged:
-            replica.log("config", OmegaConf.to_yaml(self.config.model_dump()))
-            self.config_is_logged = True
+        self.reporter.log("train/lr", local.updater.update(step.number))
+        self.reporter.step_done(step, self.setup.order.samples_in(step.number), time.perf_counter() - started)
 
     @torch.no_grad()
-    def evaluate(self, replica: rdzv.Replica, step: rdzv.Step) -> None:
-        self.model.eval()
-        for batch, weight, _ in self.validation_loader.micro_batches(step):
-            with self.hardware.autocast():
-                loss, metrics = self.task.loss(self.model, batch)
-            step.measure({**metrics, "loss": loss}, weight)
+    def evaluate(self, local: LocalModel, step: rdzv.Step) -> None:
+        model, loader = local.model, self.setup.validation_loader
+        assert loader  # a run without validation data has no evaluations
+        model.eval()
+        if local.run_pipeline:
+            local.run_pipeline(step, loader)
+        else:
+            self.measure(model, self.strategy.micro_batches(model, step, loader), record=step.measure)
         if not step.commit():
             return
 
-        rdzv.say(f"step {step.number}/{self.steps}  {describe(step.metrics)}")
-        rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
-        with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
-            for tag, value in self.task.report(self.model).items():
-                replica.log(tag, value)
+        self.reporter.evaluation_done(step)
+        if not self.strategy.is_sharded:
+            rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
+            with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
+                for tag, value in self.task.report(model).items():
+                    self.reporter.log(tag, value)
+
+    @torch.no_grad()
+    def measure(
+        self, model: nn.Module, micro_batches: MicroBatches, record: Callable[[dict[str, Tensor], float], None]
+    ) -> None:
+        """Gives `record` the metrics and the weight of each micro-batch. train/evaluate.py calls this too."""
+        for batch, weight, _ in micro_batches:
+            with self.hardware.autocast():
+                loss, metrics = self.task.loss(model, batch)
+            record({**metrics, "loss": loss}, weight)

@@ -4,29 +4,21 @@ python train/main.py task=text optimizer.lr=1e-3
 torchrun --rdzv_backend=etcd --rdzv_endpoint=MAC_IP:2379 --nnodes=1:8 train/main.py task=text
 """
 
-from typing import Any
-
 from omegaconf import DictConfig
 
 import rdzv
 from train.config import Config
+from train.hardware.memory import explaining_out_of_memory
 from train.hydra_app import run_with_hydra
 from train.loop import Trainer
-from train.memory import explaining_out_of_memory
 
 
 def main(composed: DictConfig) -> None:
     config = Config.check(composed)
     with explaining_out_of_memory(config.trainer, holds_batches=False):
-        trainer = Trainer(config) if config.parallel.mode == "data" else sharded_trainer(config)
+        trainer = Trainer(config)
     with explaining_out_of_memory(config.trainer, holds_batches=True):
         trainer.run()
-
-
-def sharded_trainer(config: Config) -> Any:
-    from train.parallel.loop import ShardedTrainer  # torch's engines take seconds to import
-
-    return ShardedTrainer(config)
 
 
 if __name__ == "__main__":

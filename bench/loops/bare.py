@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import rdzv
-from train.devices import best_precision
+from train.hardware.devices import best_precision
 from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
 

@@ -12,8 +12,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import rdzv
-import train.parallel.loop  # noqa: F401 (so that every mode starts from the same imports)
 from rdzv.worker.checkpoints.shards import local
+from train.parallel import fsdp, pipeline, tensor  # noqa: F401 (so that every mode starts from the same imports)
 from train.task import CheckedTask
 
 

@@ -39,7 +39,9 @@ def compare(mine: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
 
 def listing(differences: list[str]) -> str:
     hidden = len(differences) - MOST_DIFFERENCES_SHOWN
-    lines = differences[:MOST_DIFFERENCES_SHOWN] + [f"and {hidden} more"] * (hidden > 0)
+    lines = differences[:MOST_DIFFERENCES_SHOWN]
+    if hidden > 0:
+        lines.append(f"and {hidden} more")
     return "".join(f"\n  {line}" for line in lines) + "\n"
 
 

@@ -163,14 +163,15 @@ class Cells:
             raise self.error(
                 column,
                 f"should hold {'numbers' if usual == NUMBERS else f'{min(usual)}s'}, but has {strays[0].example!r}. "
-                f'Mend that, or if it means "no value", add it to data.missing{otherwise}',
+                f'Fix that, or if it means "no value", add it to data.missing{otherwise}',
             )
         if "boolean" in usual:
             return f"TRY_CAST({text} AS BOOLEAN)::INT"
         if "date" in usual:
             days = f"epoch(TRY_CAST({text} AS TIMESTAMPTZ)) / 86400"
             bad = f"FROM {self.select(f'if({days} IS NULL, {text}, NULL)')} WHERE value GLOB '[0-9]*' LIMIT 1"
-            for (value,) in self.fetch(bad):
+            if found := self.fetch(bad):
+                [(value,)] = found
                 raise self.error(column, f"has {value!r}, which is no date. Write it as YYYY-MM-DD HH:MM{otherwise}")
             return days
         return self._with_mark(column, self._decimal_mark(column))
@@ -187,8 +188,8 @@ class Cells:
         forms = self.forms(column)
         marks = forms.keys() & {".", ","}
         if self._decimal:
-            for wrong in marks - {self._decimal}:
-                raise self.error(column, f"has {forms[wrong].example!r}, but data.decimal is {self._decimal!r}")
+            if wrong := marks - {self._decimal}:
+                raise self.error(column, f"has {forms[wrong.pop()].example!r}, but data.decimal is {self._decimal!r}")
             return self._decimal
         if len(marks) == 2:
             raise self.error(

@@ -158,7 +158,8 @@ class Dates:
 
     def _describe(self, name: str, table: str, day: str) -> None:
         """The latest date shows the order, and also the century of a year that has two digits."""
-        for text, days in self._cells.fetch(f"SELECT text, {day} FROM {table} ORDER BY 2 DESC, 1 LIMIT 1"):
+        if found := self._cells.fetch(f"SELECT text, {day} FROM {table} ORDER BY 2 DESC, 1 LIMIT 1"):
+            [(text, days)] = found
             latest = np.datetime64(math.floor(days), "D")
             self._cells.say(f"Column {name!r} is read as dates. The latest, {text!r}, is {latest}.")
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import psutil
 import torch
-from omegaconf import OmegaConf
 from torch import nn
 
 import rdzv
@@ -25,8 +24,8 @@ from train.boosting.grower import Order, Scores
 from train.boosting.remote import Grower, Stalled
 from train.boosting.stored import Stored, read_stored
 from train.boosting.table import Columns, DataConfig, DoubtfulTotals, Table, read_table
-from train.progress import Progress, describe
-from train.sweep import present_job
+from train.hydra_app.sweep import present_job
+from train.reporting.reporter import Reporter
 
 MACHINE_KEYS = {"device", "device_type", "num_threads", "nthread", "n_jobs"}
 MOST_STALLS = 2  # in a row, among the same workers; a lost node causes one too
@@ -40,20 +39,19 @@ def train_trees(config: TreesConfig) -> None:
             raise rdzv.RdzvError("trees.objective: for classes it is fixed, as the metrics need each one's chance.")
         forest = Forest(Stored(config.library, table.columns.model_dump_json(), b""))
         team = rdzv.Team(forest, _settings(config, table), torch.device("cpu"), keeps_best=False)
-        with team, Progress(config.trainer.steps) as progress:
+        with team, Reporter(team, config, config.trainer.steps, logs_speed=False) as reporter:
             if doubt and not team.steps_done:
                 raise doubt
             target = f"{len(classes)} classes" if (classes := table.columns.classes) else "a number"
-            rdzv.say(
-                f"Run {team.run}: {config.trainer.steps} rounds of {config.library} on {table.rows:,} rows and "
+            reporter.run_started(
+                f"{config.trainer.steps} rounds of {config.library} on {table.rows:,} rows and "
                 f"{len(table.columns.features)} features. {table.columns.target} is taken as {target}."
             )
-            trainer = TreeTrainer(config, table, forest.stored, progress)
+            trainer = TreeTrainer(config, table, forest.stored, reporter)
             team.work(trainer.train)
-            if team.validation:
-                if not trainer.has_trained and (stored := _finished_trees(team.run, config)):
-                    _table_for(stored, table)  # the result may be that of another reading
-                rdzv.say(f"Result: {describe(team.validation)}")
+            if team.validation and not trainer.has_trained and (stored := _finished_trees(team.run, config)):
+                _table_for(stored, table)  # the result may be that of another reading
+            reporter.run_ended()
 
 
 class Forest(nn.Module):
@@ -73,11 +71,11 @@ class Forest(nn.Module):
 
 
 class TreeTrainer:
-    def __init__(self, config: TreesConfig, table: Table, empty: Stored, progress: Progress) -> None:
+    def __init__(self, config: TreesConfig, table: Table, empty: Stored, reporter: Reporter) -> None:
         self._config = config
         self._table = table
         self._empty = empty
-        self._progress = progress
+        self._reporter = reporter
         self.has_trained = False
         self._stalls = 0
         self._id = secrets.token_hex(8)
@@ -118,13 +116,13 @@ class TreeTrainer:
         if team.address is None:
             return f"{self._config.library} needs direct connections, and cannot use the relay. See `rdzv doctor`"
         if self._table.rows * min(held_out or 1, 1 - held_out) < FEWEST_ROWS * team.size:
-            return "the table is too small to divide"
+            return "the table is too small to share out"
         return ""
 
     def _grow(self, team: rdzv.Team, order: Order | None) -> None:
         forest, grower = Forest(self._empty), None
         scores: Scores = {}
-        first_round = team.steps_done + 1
+        self._reporter.loop_started()
         steps = team.steps({"model": forest})
         table, self.has_trained = _table_for(forest.stored, self._table), True
         order = order and order.model_copy(update=_inputs(table))
@@ -140,12 +138,11 @@ class TreeTrainer:
                 if grower and not (step.is_evaluation and scores):
                     scores = grower.next_scores()
                 if grower:
-                    step.measure(*scores["val" if step.is_evaluation else "train"])
+                    metrics, rows = scores["val" if step.is_evaluation else "train"]
+                    step.measure(metrics, rows)
                 if step.commit() and not step.is_evaluation:
-                    if step.number == first_round:
-                        team.log("config", OmegaConf.to_yaml(self._config.model_dump()))
                     self._stalls = 0
-                    self._progress.advance(step, table.rows, time.perf_counter() - started, team)
+                    self._reporter.step_done(step, table.rows, time.perf_counter() - started)
 
     def _compare(self, team: rdzv.Team, order: Order) -> None:
         rdzv.say(f"Timing {self._config.trainer.compare} rounds on each node alone, and on all together.")

@@ -135,10 +135,11 @@ def _load_csv(
         escape = '"', auto_detect = false, hive_partitioning = false, store_rejects = true, rejects_limit = 100)""",
         [_literal(copy), {f"c{i}": "VARCHAR" for i in range(len(names))}, delimiter, above],
     )
-    for line, text in database.execute("SELECT line, csv_line FROM reject_errors ORDER BY line LIMIT 1").fetchall():
+    if rejected := database.execute("SELECT line, csv_line FROM reject_errors ORDER BY line LIMIT 1").fetchone():
+        line, text = rejected
         raise rdzv.RdzvError(
             f"Line {line} of {path} does not have the header's {len(names)} values: {text.strip()[:100]!r}. "
-            f"Mend or remove it. A value with {delimiter!r} in it needs double quotes around it."
+            f"Fix or remove it. A value with {delimiter!r} in it needs double quotes around it."
         )
     database.execute("CREATE VIEW file AS SELECT *, rowid AS place FROM lines")
     return names, delimiter

@@ -261,7 +261,7 @@ def _encode(cells: Cells, dates: Dates | None, columns: Columns, advice: str) ->
 def _fetch(cells: Cells, column: int, value: str) -> NDArray[np.float32]:
     exact = cells.in_order(value)
     if (huge := exact[np.abs(exact) > np.finfo(np.float32).max]).size:
-        raise cells.error(column, f"has {huge[0]}, which is too large. Mend that, or add it to data.missing")
+        raise cells.error(column, f"has {huge[0]}, which is too large. Fix that, or add it to data.missing")
     values: NDArray[np.float32] = exact.astype(np.float32)
     values[values == 0] = 0  # -0.0 would change the fingerprint
     return values

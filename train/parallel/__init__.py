@@ -1,1 +1,1 @@
-"""Training a model that is divided among the workers. docs/large-models.md has the guide."""
+"""How the workers share the work: one strategy for each `parallel` mode. docs/large-models.md has the guide."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from train.devices import Hardware
+from train.hardware.devices import Hardware
 
 TIMING_SECONDS = 0.2
 
@@ -37,7 +37,7 @@ def gigabytes(size: float) -> str:
 
 
 def _speed(hardware: Hardware) -> float:
-    """Of the fastest of some matrix products, which whatever else starts on the machine disturbs the least."""
+    """Times some matrix products. The fastest one counts, since other programs disturbed it the least."""
     width = 256 if hardware.device.type == "cpu" else 2048
     matrix = torch.ones(width, width, dtype=hardware.float_dtype, device=hardware.device)
     times: list[float] = []

@@ -61,7 +61,7 @@ def call_in(task: CheckedTask, batch: Any, is_training: bool) -> Call:
         raise _Called(Call(arguments, options))
 
     try:
-        task.loss(_StandIn(stop, is_training), batch)
+        task.loss(_ModelStub(stop, is_training), batch)
     except _Called as called:
         call: Call = called.args[0]
         return call
@@ -77,14 +77,14 @@ def loss_of(task: CheckedTask, output: Any, batch: Any, is_training: bool) -> tu
             raise rdzv.RdzvError(f"{RULE} This one calls it twice.")
         return outputs.pop()
 
-    return task.loss(_StandIn(answer, is_training), batch)
+    return task.loss(_ModelStub(answer, is_training), batch)
 
 
 class _Called(BaseException):
     """It passes a task's own `except Exception`."""
 
 
-class _StandIn:
+class _ModelStub:
     def __init__(self, forward: Callable[..., Any], training: bool) -> None:
         self.forward = forward
         self.training = training

@@ -1,4 +1,4 @@
-"""Cutting a chain of layers into one stage for each worker."""
+"""Partitioning a chain of layers into one stage for each worker."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,22 +10,23 @@ from train.parallel.capacity import Capacity
 
 
 class Cost(NamedTuple):
-    """Of one layer."""
+    """What one layer takes."""
 
     operations: float
     state_bytes: int
     activation_bytes: int  # for one micro-batch
 
 
-def cut(costs: Sequence[Cost], workers: Sequence[Capacity]) -> list[range] | None:
+def partition(costs: Sequence[Cost], workers: Sequence[Capacity]) -> list[range] | None:
     """The layers of each worker, such that the slowest stage is as fast as memory allows. None if they cannot fit.
 
     Activations are an estimate, so they never rule out a run. Any worker but the first may get no layer.
     """
-    return _cut(costs, workers) or _cut([each._replace(activation_bytes=0) for each in costs], workers)
+    without_activations = [each._replace(activation_bytes=0) for each in costs]
+    return _partition(costs, workers) or _partition(without_activations, workers)
 
 
-def _cut(costs: Sequence[Cost], workers: Sequence[Capacity]) -> list[range] | None:
+def _partition(costs: Sequence[Cost], workers: Sequence[Capacity]) -> list[range] | None:
     operations, state, activations = (list(accumulate(column, initial=0)) for column in zip(*costs, strict=True))
 
     def seconds(rank: int, first: int, end: int) -> float:

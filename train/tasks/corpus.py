@@ -11,7 +11,7 @@ import rdzv
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-LITTER = {"desktop.ini", "thumbs.db", "__macosx", "__pycache__"}
+SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx", "__pycache__"}
 
 
 def read_corpus(path: Path, encoding: str | None = None) -> bytes:
@@ -22,7 +22,7 @@ def read_corpus(path: Path, encoding: str | None = None) -> bytes:
                 raise rdzv.RdzvError(f"{path} is not plain text. If it is, name its encoding: task.encoding=NAME")
             return text.encode()
         names = {unicodedata.normalize("NFC", file.relative_to(path).as_posix()): file for file in path.rglob("*")}
-        files = [names[name] for name in sorted(names) if names[name].is_file() and not _is_litter(name)]
+        files = [names[name] for name in sorted(names) if names[name].is_file() and not _is_hidden(name)]
         texts = [_read_text(file, encoding) for file in files]
     except OSError as error:
         raise rdzv.RdzvError(
@@ -55,8 +55,8 @@ def _manual_instead() -> bytes:
     return text
 
 
-def _is_litter(name: str) -> bool:
-    return any(part.startswith(".") or part.lower() in LITTER for part in name.split("/"))
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(".") or part.lower() in SYSTEM_FILES for part in name.split("/"))
 
 
 def _read_text(path: Path, encoding: str | None) -> str | None:

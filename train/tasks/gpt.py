@@ -27,7 +27,7 @@ class Block(nn.Module):
         return torch.add(x, self.dropout(self.mlp_out(functional.gelu(self.mlp_in(self.mlp_norm(x))))))
 
 
-class Entrance(nn.Module):
+class Embeddings(nn.Module):
     """A GPT's two embeddings as one layer."""
 
     def __init__(self, embedding: nn.Embedding, positions: nn.Embedding) -> None:
@@ -60,7 +60,7 @@ class GPT(nn.Module):
 
     def layers(self) -> list[nn.Module]:
         """`forward` as a chain."""
-        return [Entrance(self.embedding, self.positions), *self.blocks, nn.Sequential(self.norm, self.head)]
+        return [Embeddings(self.embedding, self.positions), *self.blocks, nn.Sequential(self.norm, self.head)]
 
     @torch.no_grad()
     def generate(self, prompt: bytes, length: int, temperature: float = 0.8) -> bytes:

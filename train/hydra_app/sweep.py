@@ -9,9 +9,8 @@ from hydra.types import RunMode
 
 import rdzv
 
-_SHAPES_THE_RESULT = re.compile(
-    r"\W*(task=|trees=|experiment=|seed=|optimizer\b|schedule\b|sync\b)"
-)  # on every machine alike
+# Overrides that are the same on every machine, and so can tell one sweep from another.
+_SHAPES_THE_RESULT = re.compile(r"\W*(task=|trees=|experiment=|seed=|optimizer\b|schedule\b|sync\b)")
 
 
 def present_job() -> rdzv.SweepJob | None:

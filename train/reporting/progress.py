@@ -3,9 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
 from datetime import timedelta
-from typing import Self
 
 from rich import progress
 from rich.console import Console
@@ -27,12 +25,11 @@ class Progress:
         self._bar = progress.Progress(*columns, console=console, refresh_per_second=4, disable=not self._has_bar)
         self._task = self._bar.add_task("", total=steps, visible=False)
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
         if self._has_bar:
             self._bar.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def stop(self) -> None:
         if self._has_bar:
             self._bar.stop()
 
@@ -40,15 +37,16 @@ class Progress:
     def samples_per_second(self) -> float:
         return sum(samples for _, samples in self._recent) / self._seconds
 
-    def advance(self, step: rdzv.Step, samples: int, seconds: float, replica: rdzv.Replica | rdzv.Team) -> None:
+    def advance(self, step: rdzv.Step, samples: int, seconds: float, worker: rdzv.Replica | rdzv.Team) -> None:
         self._recent.append((seconds, samples))
         left = timedelta(seconds=round((self._steps - step.number) * self._seconds / len(self._recent)))
+        nodes = "1 node" if worker.nodes == 1 else f"{worker.nodes} nodes"
         status = (
             f"step {step.number}/{self._steps}  loss {step.metrics.get('loss', float('nan')):.4f}  "
-            f"{self.samples_per_second:,.0f} samples/s  {left} left  {replica.nodes} node{'s' * (replica.nodes != 1)}"
+            f"{self.samples_per_second:,.0f} samples/s  {left} left  {nodes}"
         )
-        if isinstance(replica, rdzv.Replica) and replica.nodes > 1 and replica.speedup:
-            status += f"  {replica.speedup:.2f}x the fastest"
+        if isinstance(worker, rdzv.Replica) and worker.nodes > 1 and worker.speedup:
+            status += f"  {worker.speedup:.2f}x the fastest"
         if self._has_bar:
             self._bar.update(self._task, completed=step.number, description=status, visible=True)
         elif time.monotonic() >= self._line_due or step.number == self._steps:
@@ -58,7 +56,3 @@ class Progress:
     @property
     def _seconds(self) -> float:
         return max(1e-9, sum(seconds for seconds, _ in self._recent))
-
-
-def describe(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"val/{name} {value:.4f}" for name, value in metrics.items())

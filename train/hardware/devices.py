@@ -36,7 +36,8 @@ class Hardware:
 
     def __str__(self) -> str:
         name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
-        return f"{self.device}{name} in {self.precision}{', compiled' * self.compiles}"
+        compiled = ", compiled" if self.compiles else ""
+        return f"{self.device}{name} in {self.precision}{compiled}"
 
     @property
     def float_dtype(self) -> torch.dtype | None:
@@ -81,7 +82,7 @@ def best_precision(device: torch.device) -> Precision:
 
 
 def _can_compile(device: torch.device) -> bool:
-    """It takes Triton for a card and a C++ compiler for a CPU, and Windows comes with neither."""
+    """It takes Triton for a GPU and a C++ compiler for a CPU, and Windows comes with neither."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # each missing tool has its own

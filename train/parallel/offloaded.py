@@ -5,6 +5,7 @@ Building it on the meta device would need a hook that initialises each shard, an
 """
 
 import copy
+import math
 import mmap
 import shutil
 import tempfile
@@ -19,16 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 import rdzv
 from train.config import Config
+from train.preparation.weights import load_weights, read_weights
 from train.task import CheckedTask
-from train.weights import load_weights, read_weights
 
 FILE_BYTES = 64 << 20  # at least; a file for each parameter would use up a process's handles
 ALIGNMENT = 64
 
 
-class Blueprint:
+class OffloadedModel:
     def __init__(self, config: Config, task: CheckedTask) -> None:
-        self.on_disk = disk = _Disk(Path(config.output_dir).expanduser())
+        self.on_disk = disk = _DiskStorage(Path(config.output_dir).expanduser())
         self.first_weights = None
         torch.manual_seed(config.seed)
         with disk, register_module_parameter_registration_hook(lambda _, __, parameter: disk.take(parameter)):
@@ -52,8 +53,8 @@ class Blueprint:
         return copy.deepcopy(self.model, made)
 
 
-class _Disk(TorchFunctionMode):
-    """While it is entered, what a torch function has touched of the files leaves the memory again."""
+class _DiskStorage(TorchFunctionMode):
+    """Parameters in mapped files. While it is entered, the pages that a torch function has read are released again."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -82,7 +83,7 @@ class _Disk(TorchFunctionMode):
         if not self._files or self._used + size > len(self._files[-1]):
             self._add_file(max(size, FILE_BYTES))
         room = torch.frombuffer(self._files[-1], dtype=dtype, count=parameter.numel(), offset=self._used)
-        self._used += -(-size // ALIGNMENT) * ALIGNMENT
+        self._used += math.ceil(size / ALIGNMENT) * ALIGNMENT
         parameter.data = room.view(parameter.shape).copy_(parameter.detach())
         self._addresses.add(parameter.data_ptr())
 

@@ -1,19 +1,16 @@
-"""What any loop needs before it has a model: the device, the task, the data and the run's length."""
+"""What a run needs before it has a model: the device, the task, the data and the run's length."""
 
 import math
 from typing import Any
 
 import rdzv
 from train.config import Config
-from train.devices import Hardware
-from train.identity import replica_settings
+from train.hardware.devices import Hardware
 from train.targets import build
 from train.task import CheckedTask
 
-FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
 
-
-class Preparation:
+class RunSetup:
     def __init__(self, config: Config) -> None:
         trainer = config.trainer
         self.config = config
@@ -21,30 +18,22 @@ class Preparation:
 
         rdzv.reseed(config.seed, "task")
         self.task = CheckedTask(build("task", config.task))
-        training, validation = self._data = self.task.build_data()
+        training, validation = self.task.build_data()
+        self.datasets = [training] if validation is None else [training, validation]
         self.order = rdzv.Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed)
+        self.steps = trainer.steps or math.ceil(trainer.epochs * self.order.steps_per_epoch)
+
         self.loader = self._loader(training, self.order)
-        self.loaders = [self.loader]
+        self.validation_loader: rdzv.Loader | None = None
         if validation is not None:
             # An evaluation is one batch of every validation sample, so none is padded or dropped.
             whole = rdzv.Order(len(validation), len(validation), trainer.micro_batch, config.seed, shuffle=False)
             self.validation_loader = self._loader(validation, whole)
-            self.loaders.append(self.validation_loader)
-        self.steps = trainer.steps or math.ceil(trainer.epochs * self.order.steps_per_epoch)
 
-    def settings_for(self, first_weights: str | None) -> rdzv.Settings:
-        """`first_weights`: the hash of those that `trainer.init_from` names."""
-        epoch = self.order.steps_per_epoch
-        by_epochs = epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch)
-        return replica_settings(
-            self.config,
-            self.task,
-            self._data,
-            steps=self.steps,
-            evaluate_every=self.config.trainer.eval_every or by_epochs,
-            loss_scaling=self.hardware.precision == "fp16",
-            first_weights=first_weights,
-        )
+    def start_loaders(self) -> None:
+        self.loader.start()
+        if self.validation_loader:
+            self.validation_loader.start()
 
     def _loader(self, dataset: Any, order: rdzv.Order) -> rdzv.Loader:
         return rdzv.Loader(

@@ -1,0 +1,1 @@
+"""The device that this worker computes on: its precision and its memory."""

@@ -1,0 +1,1 @@
+"""What names a run, and what its nodes and checkpoints must agree on."""

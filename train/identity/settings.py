@@ -1,0 +1,67 @@
+"""Which settings make a run what it is, and which may change on a resume."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import rdzv
+from train.config import flatten
+from train.hydra_app.sweep import present_job
+from train.identity.fingerprint import fingerprint
+from train.identity.local_keys import is_local
+from train.preparation.run_setup import RunSetup
+
+FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
+
+
+def run_settings(
+    setup: RunSetup, first_weights: str | None, also_adjustable: Mapping[str, str] | None = None
+) -> rdzv.Settings:
+    """`first_weights`: the hash of those that `trainer.init_from` names."""
+    config = setup.config
+    adjustable = {"trainer.micro_batch": config.trainer.micro_batch, "parallel": config.parallel.mode}
+    return rdzv.Settings(
+        steps=setup.steps,
+        name=re.sub(r"\W+", "-", config.task_name).strip("-"),
+        run=config.run,
+        fixed=_fixed_settings(setup, first_weights),
+        adjustable={**adjustable, **(also_adjustable or {})},
+        code=[setup.task.task, config],
+        evaluate_every=_steps_between_evaluations(setup),
+        loss_scaling=setup.hardware.precision == "fp16",
+        sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
+        sweep=present_job(),
+        directory=os.path.expanduser(config.output_dir),
+        checkpoint_every_seconds=config.checkpoint.every_seconds,
+        checkpoint_keep=config.checkpoint.keep,
+    )
+
+
+def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any]:
+    """What shapes the result. The run's name is a hash of these."""
+    config, trainer = setup.config, setup.config.trainer
+    fixed = {
+        **{key: value for key, value in flatten(config.task, "task.").items() if not is_local(key, value)},
+        **flatten(config.model_dump(include={"seed", "optimizer", "schedule"})),
+        **({"trainer.init_from": f"weights with the hash {first_weights}"} if first_weights else {}),
+        "sync.mode": config.sync.mode,
+        "trainer.global_batch": trainer.global_batch,
+        "trainer.clip_norm": trainer.clip_norm,
+        # Each GPU picks its own among the other precisions.
+        "trainer.precision": "fp64" if trainer.precision == "fp64" else "fp32 or less",
+        "data": setup.task.data_fingerprint() or ", ".join(map(fingerprint, setup.datasets)),
+    }
+    return {key: _as_int_if_whole(value) for key, value in fixed.items()}
+
+
+def _as_int_if_whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _steps_between_evaluations(setup: RunSetup) -> int | None:
+    if setup.validation_loader is None:
+        return None
+    epoch = setup.order.steps_per_epoch
+    return setup.config.trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch)

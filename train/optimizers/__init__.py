@@ -1,0 +1,1 @@
+"""Building the optimizer, and updating the weights with it."""

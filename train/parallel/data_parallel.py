@@ -1,0 +1,38 @@
+"""`parallel=data`: every worker holds the whole model, and takes a share of each batch."""
+
+from collections.abc import Callable
+
+import torch
+
+import rdzv
+from train.identity.settings import run_settings
+from train.optimizers.updater import Updater
+from train.parallel.strategy import LocalModel, Strategy
+from train.preparation.run_setup import RunSetup
+from train.preparation.warm_up import warm_up
+from train.preparation.weights import load_weights, read_weights
+
+
+class DataParallel(Strategy):
+    is_sharded = False
+
+    def __init__(self, setup: RunSetup) -> None:
+        super().__init__(setup)
+        config = setup.config
+        torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
+        self.whole_model = self.hardware.place(self.task.build_model())
+        first_weights = None
+        if source := config.trainer.init_from:
+            weights, first_weights = read_weights(source, config.output_dir)
+            load_weights(self.whole_model, weights, source)
+        self._updater = Updater(setup, self.whole_model)
+        self._settings = run_settings(setup, first_weights)
+
+    def make_worker(self) -> rdzv.Replica:
+        self.setup.start_loaders()
+        warm_up(self.whole_model, self.setup)
+        self._replica = rdzv.Replica({"model": self.whole_model, "optimizer": self._updater.optimizer}, self._settings)
+        return self._replica
+
+    def work(self, train: Callable[[LocalModel], None]) -> None:
+        train(LocalModel(self.whole_model, self._updater, self._replica.steps))

@@ -1,0 +1,123 @@
+"""What `parallel=fsdp`, `pipeline` and `tensor` share. `rdzv.Team` has the model sharded anew at each regroup."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+
+import rdzv
+from train.identity.settings import run_settings
+from train.optimizers.building import build_optimizer
+from train.optimizers.updater import Updater
+from train.parallel.capacity import Capacity, gigabytes, measure_capacity
+from train.parallel.offloaded import OffloadedModel
+from train.parallel.strategy import LocalModel, RunPipeline, Strategy
+from train.preparation.run_setup import RunSetup
+
+
+class DoesNotFit(Exception):
+    """The model cannot be sharded among these workers. All of them raise it together."""
+
+
+class ShardedStrategy(Strategy):
+    is_sharded = True
+    same_samples = False  # whether every worker computes every loss
+
+    def __init__(self, setup: RunSetup) -> None:
+        super().__init__(setup)
+        self.offloaded = OffloadedModel(setup.config, self.task)
+        self.whole_model = self.offloaded.model
+        self.capacity = measure_capacity(self.hardware, setup.config.parallel.memory_gb)
+
+        probe = nn.Parameter(torch.ones(2, 3))  # shows what the optimizer keeps for a parameter
+        probe.grad = torch.ones(2, 3)
+        optimizer = build_optimizer(setup.config.optimizer, [probe])
+        optimizer.step()
+        states = [each for each in optimizer.state[probe].values() if torch.is_tensor(each) and each.dim()]
+        self._full_states = sum(each.shape == probe.shape for each in states)
+        self._has_other_states = self._full_states < len(states)
+
+    @abstractmethod
+    def shard(self, team: rdzv.Team) -> tuple[nn.Module, RunPipeline | None]:
+        """This worker's part of the model, with the first weights."""
+
+    def must_match(self) -> dict[str, str]:
+        """What all nodes must agree on, besides the run's settings."""
+        return {}
+
+    def make_worker(self) -> rdzv.Team:
+        settings = run_settings(self.setup, self.offloaded.first_weights, also_adjustable=self.must_match())
+        self.setup.start_loaders()
+        self.team = rdzv.Team(self.whole_model, settings, self.hardware.device)
+        return self.team
+
+    def work(self, train: Callable[[LocalModel], None]) -> None:
+        def shard_and_train(team: rdzv.Team) -> None:
+            try:
+                model, run_pipeline = self.shard(team)
+            except DoesNotFit as reason:
+                team.wait_for_more(str(reason))
+                return
+            updater = ShardedUpdater(self.setup, model, team)
+            state: dict[str, rdzv.Stateful] = {"model": model, "optimizer": updater.optimizer}
+            train(LocalModel(model, updater, partial(team.steps, state, same_samples=self.same_samples), run_pipeline))
+
+        self.team.work(shard_and_train)
+
+    def backward(self, step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor], *, last: bool) -> None:
+        """Unlike `step.backward`, this runs the pass even at weight 0, because the other workers wait for it."""
+        weighted_loss(step, loss, weight, metrics).backward()
+
+    def refusal(self, why: str) -> rdzv.RdzvError:
+        mode = self.setup.config.parallel.mode
+        return rdzv.RdzvError(f"parallel={mode} cannot be used: {why} docs/large-models.md says what each mode needs.")
+
+    def training_bytes(self, parameters: Iterable[nn.Parameter]) -> int:
+        """The memory for these weights, their gradients and the optimizer's state."""
+        held = (each.to_local() if isinstance(each, DTensor) else each for each in parameters)
+        return sum(each.nbytes * (2 + self._full_states if each.requires_grad else 1) for each in held)
+
+    def capacities(self, team: rdzv.Team) -> list[Capacity]:
+        return [Capacity._make(each) for each in team.gather(self.capacity)]
+
+
+class DTensorStrategy(ShardedStrategy):
+    """One that gives each worker an equal shard of a tensor."""
+
+    def __init__(self, setup: RunSetup) -> None:
+        super().__init__(setup)
+        if self.hardware.device.type == "mps":
+            raise self.refusal("torch cannot shard tensors on MPS. Use parallel=pipeline, or trainer.device=cpu.")
+        if self._has_other_states:
+            raise self.refusal("this optimizer's state cannot be sharded as its parameters are. Use parallel=pipeline.")
+
+    def require_room(self, team: rdzv.Team, own_bytes: float) -> None:
+        for need, worker in zip(team.gather(own_bytes), self.capacities(team), strict=True):
+            if need > worker.memory:
+                raise DoesNotFit(
+                    f"The model does not fit: as one of {team.size}, {worker.name} needs {gigabytes(need)}, "
+                    f"and has {gigabytes(worker.memory)}."
+                )
+
+
+class ShardedUpdater(Updater):
+    def __init__(self, setup: RunSetup, model: nn.Module, team: rdzv.Team) -> None:
+        super().__init__(setup, model)
+        self._team = team
+
+    def update(self, step: int) -> float:
+        with implicit_replication():  # the optimizer takes sharded and whole parameters together
+            return super().update(step)
+
+    def clip(self, max_norm: float) -> None:
+        self._team.clip_gradients(max_norm)
+
+
+def weighted_loss(step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor]) -> Tensor:
+    """Records the metrics, and gives the loss that a backward pass starts from."""
+    step.measure({**metrics, "loss": loss}, weight)
+    return loss * (weight * step.loss_scale)

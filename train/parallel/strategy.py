@@ -1,0 +1,54 @@
+"""What the Trainer asks of a `parallel` mode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+import rdzv
+from train.optimizers.updater import Updater
+from train.preparation.run_setup import RunSetup
+
+MicroBatches = Iterator[tuple[Any, float, bool]]
+"""Each batch on the device, its weight, and whether it is this worker's last in the step."""
+
+RunPipeline = Callable[[rdzv.Step, rdzv.Loader], None]
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """What one worker trains: the whole model, or its shard."""
+
+    model: nn.Module
+    updater: Updater
+    steps: Callable[[], Iterator[rdzv.Step]]
+    run_pipeline: RunPipeline | None = None  # a pipeline interleaves the passes of a step, so it runs them itself
+
+
+class Strategy(ABC):
+    """Its constructor builds the model, and refuses a task that it cannot train, before the worker joins."""
+
+    is_sharded: bool
+    whole_model: nn.Module
+
+    def __init__(self, setup: RunSetup) -> None:
+        self.setup = setup
+        self.task = setup.task
+        self.hardware = setup.hardware
+
+    @abstractmethod
+    def make_worker(self) -> rdzv.Replica | rdzv.Team:
+        """Do what is slow only once, and give the context manager that joins the run."""
+
+    @abstractmethod
+    def work(self, train: Callable[[LocalModel], None]) -> None:
+        """Inside that context: call `train` until the run is complete."""
+
+    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: rdzv.Loader) -> MicroBatches:
+        """Those that this worker runs through its model."""
+        return loader.micro_batches(step)
+
+    def backward(self, step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor], *, last: bool) -> None:
+        step.backward(loss, weight, metrics, last=last)

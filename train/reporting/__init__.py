@@ -1,0 +1,1 @@
+"""What a run shows on the console and in TensorBoard."""
