@@ -1,3 +1,12 @@
+# Adding a key, here or in any other YAML file, your own task's too:
+# A run's name is a hash of the settings that shape its result, so a new key would start a new run. To go on resuming
+# earlier runs, also list the key under `_added_` beside it, with the value that gives the earlier behaviour:
+#
+#   label_smoothing: 0.0
+#   _added_: {label_smoothing: 0.0}
+#
+# At that value, the key is no part of a run's name or identity. Any other value gives another run.
+
 defaults:
   - _self_
   - optimizer: adamw

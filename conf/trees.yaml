@@ -1,4 +1,5 @@
 # For train/trees.py. docs/trees.md has the guide.
+# A new key renames every run, unless it is also listed under `_added_`. See conf/config.yaml.
 defaults:
   - _self_
   - trees: lightgbm

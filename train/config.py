@@ -1,13 +1,14 @@
-"""The settings as types, checked once. conf/config.yaml says what each one means."""
+"""The settings as types, checked once. conf/config.yaml says what each one means, and how to add one."""
 
 from typing import Annotated, Any, Literal, Self
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 import rdzv
+from train.identity.added_keys import pop_added_keys
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -66,16 +67,19 @@ class RunConfig(Section):
     run: Name | None
     output_dir: Name
 
+    _unchanged_added_keys: set[str] = PrivateAttr(default_factory=set)
+
     @classmethod
     def check(cls, composed: DictConfig) -> Self:
         try:
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            unchanged_added_keys = pop_added_keys(values)
             for key in values.keys() - cls.model_fields.keys():
                 if f"${{{key}" not in OmegaConf.to_yaml(composed):
                     raise rdzv.RdzvError(f"{key} has no effect, as no setting refers to it. --help lists the settings.")
             chosen = HydraConfig.get().runtime.choices.get("task") if HydraConfig.initialized() else None
             named = {"task_name": str(chosen or "task").rpartition("/")[2]} if "task" in values else {}
-            return cls.model_validate(_with_local_copies(values) | named)
+            config = cls.model_validate(_with_local_copies(values) | named)
         except MissingMandatoryValue as error:
             raise rdzv.RdzvError(f"{error.full_key} must be given: add {error.full_key}=... to the command.") from error
         except OmegaConfBaseException as error:
@@ -83,6 +87,13 @@ class RunConfig(Section):
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
             raise rdzv.RdzvError("\n".join(problems)) from error
+        config._unchanged_added_keys = unchanged_added_keys
+        return config
+
+    def without_added_keys(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out each dotted key that has its value under `_added_`, so that earlier runs keep their names."""
+        left_out = tuple(f"{key}." for key in self._unchanged_added_keys)
+        return {key: value for key, value in settings.items() if not f"{key}.".startswith(left_out)}
 
 
 class Config(RunConfig):

@@ -32,7 +32,10 @@ class Settings:
     """The run's name when torchrun has no `--rdzv_id`."""
 
     fixed: Mapping[str, object] = field(default_factory=dict)
-    """What shapes the result. A node or a checkpoint that differs in any of it is refused."""
+    """What shapes the result. A node or a checkpoint that differs in any of it is refused.
+
+    To add a key later and still resume earlier runs, leave it out while it has the value that they trained with.
+    """
 
     adjustable: Mapping[str, object] = field(default_factory=dict)
     """What all nodes must agree on, but a resume may change."""

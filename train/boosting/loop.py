@@ -224,7 +224,7 @@ def _settings(config: TreesConfig, table: Table) -> rdzv.Settings:
         steps=config.trainer.steps,
         name=config.library,
         run=config.run,
-        fixed=shaping | data | table.settings | {"seed": config.seed},
+        fixed=config.without_added_keys(shaping | data | table.settings | {"seed": config.seed}),
         adjustable={f"the version of {config.library}": installed, "trainer.compare": config.trainer.compare} | agreed,
         code=[config],
         evaluate_every=1 if config.data.validation else None,

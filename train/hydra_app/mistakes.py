@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 
 import rdzv
 from train.config import flatten
+from train.identity.added_keys import ADDED
 
 
 def explain_mistake(error: Exception, conf: Path, config_name: str) -> str:
@@ -37,4 +38,4 @@ def _known_keys(conf: Path, config_name: str) -> set[str]:
     for group in groups:
         for path in (conf / group).glob("*.yaml"):
             keys.update(flatten(read(path), "" if group == "experiment" else f"{group}."))
-    return keys
+    return {key for key in keys if ADDED not in key.split(".")}

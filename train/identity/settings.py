@@ -40,7 +40,7 @@ def run_settings(
 
 
 def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any]:
-    """What shapes the result. The run's name is a hash of these."""
+    """What shapes the result. The run's name is a hash of these, so list a new key under `_added_` in its YAML."""
     config, trainer = setup.config, setup.config.trainer
     fixed = {
         **{key: value for key, value in flatten(config.task, "task.").items() if not is_local(key, value)},
@@ -53,7 +53,7 @@ def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any
         "trainer.precision": "fp64" if trainer.precision == "fp64" else "fp32 or less",
         "data": setup.task.data_fingerprint() or ", ".join(map(fingerprint, setup.datasets)),
     }
-    return {key: _as_int_if_whole(value) for key, value in fixed.items()}
+    return {key: _as_int_if_whole(value) for key, value in config.without_added_keys(fixed).items()}
 
 
 def _as_int_if_whole(value: Any) -> Any:
