@@ -30,6 +30,7 @@ def run_names():
     return {path.name for path in Path("outputs/runs").iterdir()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "file", "key", "default", "other"),
     [

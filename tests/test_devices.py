@@ -1,4 +1,4 @@
-"""Cards, without one: tests/workload/card.py stands in. tests/test_cuda.py has the same on a real one."""
+"""GPUs, without one: tests/workload/fake_gpu.py stands in. tests/test_cuda.py has the same on a real one."""
 
 import copy
 import os
@@ -29,22 +29,22 @@ from train.hardware import devices
 from train.parallel import capacity
 from train.preparation.warm_up import warm_up
 
-CARD = WORKLOAD / "card.py"
+FAKE_GPU = WORKLOAD / "fake_gpu.py"
 JOB = Job(steps=100, eval_every=50, dropout=0)  # masks differ between kinds of device
 
 
 def start(machine, device, **options):
     (machine.folder / "pace").write_text("1.5")
-    return machine.torchrun(CARD, MAIN, *JOB.overrides(), f"trainer.device={device}", **options)
+    return machine.torchrun(FAKE_GPU, MAIN, *JOB.overrides(), f"trainer.device={device}", **options)
 
 
 @pytest.mark.slow
-def test_cards_and_cpus_train_together_with_all_that_travels_staged_and_nccl_when_all_have_it(lab):
+def test_gpus_and_cpus_train_together_with_all_that_travels_staged_and_nccl_when_all_have_it(lab):
     lab.serve()
     a, b, cpu = machines = [lab.machine(name) for name in ("a", "b", "cpu")]
     for machine in (a, b):
         (machine.folder / "nccl").touch()
-    first, second = (start(machine, "card") for machine in (a, b))
+    first, second = (start(machine, "fakegpu") for machine in (a, b))
     trains(a, workers=2)
     first.expect("Using NCCL, as every worker has it and a GPU of its own")
     third = start(cpu, "cpu")
@@ -58,7 +58,7 @@ def test_cards_and_cpus_train_together_with_all_that_travels_staged_and_nccl_whe
     second.kill()
     first.expect("NCCL aborted", times=2)
     (b.folder / "nccl").write_text("broken")
-    second = start(b, "card")
+    second = start(b, "fakegpu")
     first.expect("Using Gloo, as .* could not start NCCL .unhandled system error")
     trains(b, workers=2)
     full_speed(*machines)
@@ -68,10 +68,17 @@ def test_cards_and_cpus_train_together_with_all_that_travels_staged_and_nccl_whe
 
 
 @pytest.mark.slow
-def test_a_model_is_divided_among_cards_over_nccl_and_between_a_card_and_a_cpu(lab, train_here):
+def test_a_model_is_sharded_among_gpus_over_nccl_and_between_a_gpu_and_a_cpu(lab, train_here):
     pc, job = lab.machine("pc"), ProseJob(lab.folder, steps=10)
     (pc.folder / "nccl").touch()
-    command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", CARD, WORKLOAD / "legs.py"
+    command = (
+        pc.launcher,
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc_per_node=2",
+        FAKE_GPU,
+        WORKLOAD / "legs.py",
+    )
     output = pc.start(*command, *job.overrides(), "trainer.loader_workers=0", "trainer.eval_every=2").wait()
     assert re.findall(r"Using (\w+)", output) == ["NCCL"] * 3 + ["Gloo"] * 2
     assert re.findall(r"Resuming from step (\d+)", output) == ["2", "4", "6", "8"]
@@ -80,19 +87,19 @@ def test_a_model_is_divided_among_cards_over_nccl_and_between_a_card_and_a_cpu(l
 
 
 @pytest.mark.slow
-def test_a_plain_script_has_every_operation_on_a_card_which_gloo_alone_refuses(lab):
+def test_a_plain_script_has_every_operation_on_a_gpu_which_gloo_alone_refuses(lab):
     lab.serve()
     pc = lab.machine("pc")
-    node = pc.torchrun(CARD, WORKLOAD / "collectives.py", "card", nnodes=1, flags=["--nproc_per_node=2"])
-    assert node.wait().count("All operations work on card") == 2
-    assert node.count("Using Gloo, as .* trains on its CARD") == 1
+    node = pc.torchrun(FAKE_GPU, WORKLOAD / "collectives.py", "fakegpu", nnodes=1, flags=["--nproc_per_node=2"])
+    assert node.wait().count("All operations work on fakegpu") == 2
+    assert node.count("Using Gloo, as .* trains on its FAKEGPU") == 1
 
     (pc.folder / "bare.py").write_text(
         "import rdzv.torch_private, torch, torch.distributed as dist\n"
         "gloo = rdzv.torch_private.gloo_group(dist.HashStore(), 0, 1, '127.0.0.1', dist.default_pg_timeout)\n"
-        "gloo.allreduce([torch.ones(1, device='card')]).wait()"
+        "gloo.allreduce([torch.ones(1, device='fakegpu')]).wait()"
     )
-    assert "unsupported device" in pc.python(CARD, "bare.py").wait("failure")
+    assert "unsupported device" in pc.python(FAKE_GPU, "bare.py").wait("failure")
 
 
 @pytest.mark.slow

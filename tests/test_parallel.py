@@ -2,8 +2,10 @@
 
 import gc
 import re
+import runpy
 import shlex
 import shutil
+import sys
 import weakref
 from functools import partial
 from itertools import pairwise, product
@@ -19,7 +21,7 @@ import rdzv
 from rdzv.base.paths import RunFolder
 from rdzv.base.timeouts import timeouts
 from rdzv.tools.export import export
-from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.harness.lab import ROOT, WORKLOAD
 from tests.harness.processes import until
 from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
@@ -27,6 +29,12 @@ from tests.workload.prose import ProseJob, check_alike
 from tests.workload.run import saved_step
 from train.parallel.capacity import Capacity
 from train.parallel.stages import Cost, partition
+
+
+@pytest.fixture(autouse=True)
+def brief_timing(monkeypatch):
+    """A worker that is alone gets every layer, whatever its speed."""
+    monkeypatch.setattr("train.parallel.capacity.TIMING_SECONDS", 0)
 
 
 @pytest.fixture
@@ -115,32 +123,29 @@ def test_parts_of_format_2_that_never_reached_the_mac_are_sent_at_the_next_start
 
 
 @pytest.mark.slow
-def test_fsdp_takes_tied_frozen_and_rare_parameters_on_one_machine_without_a_coordinator(lab, train_here):
+def test_awkward_models_on_two_workers_of_one_machine_without_a_coordinator(lab, train_here):
+    """The toy has tied, frozen and rarely used parameters."""
     pc, job = lab.machine("pc"), Job(steps=12, eval_every=6)
-    settings = [*job.overrides(), "optimizer=sgd", "optimizer.weight_decay=0", "optimizer.momentum=0", "run=it"]
-    command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", MAIN
-    pc.start(*command, *settings, "parallel=fsdp").wait()
-    train_here(*settings)
-    torch.testing.assert_close(newest(pc.run_folder())[1], newest(Path("outputs/runs/it"))[1], rtol=0, atol=1e-9)
-
-
-@pytest.mark.slow
-def test_what_only_several_workers_can_show_of_a_model(lab):
-    pc = lab.machine("pc")
+    toy = [*job.overrides(), "optimizer=sgd", "optimizer.weight_decay=0", "optimizer.momentum=0", "run=it"]
     command = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", WORKLOAD / "awkward.py"
-    output = pc.start(*command).wait()
+    output = pc.start(*command, *toy, "parallel=fsdp").wait()
+    train_here(*toy)
+    torch.testing.assert_close(newest(pc.run_folder("it"))[1], newest(Path("outputs/runs/it"))[1], rtol=0, atol=1e-9)
     assert "uneven: trained" in output
     assert re.search("heads: The task's tensor_plan does not work on 2 workers: .*shape", output)
     assert "skips: parallel=fsdp cannot be used: every pass must run the same layers" in output
 
 
 @pytest.mark.slow
-def test_the_example_of_a_users_own_team_gives_one_result_alone_and_on_two_workers(lab):
+def test_the_example_of_a_users_own_team_gives_one_result_alone_and_on_two_workers(lab, monkeypatch):
     lab.serve()
     one, two = map(lab.machine, ("one", "two"))
-    alone = one.python(script := WORKLOAD / "own_team.py")
-    assert two.torchrun(script, nnodes=1, flags=["--nproc_per_node=2"]).wait().count("the test says so") == 2
-    alone.wait()
+    node = two.torchrun(WORKLOAD / "own_team.py", nnodes=1, flags=["--nproc_per_node=2"])
+    monkeypatch.chdir(one.folder)
+    for mode in ("fsdp", "tensor"):
+        monkeypatch.setattr(sys, "argv", ["own_team.py", mode])
+        runpy.run_path(str(ROOT / "examples/own_team.py"))
+    assert node.wait().count("the test says so") == 2
     runs = [pc.run_folder(f"own-{mode}*") for pc in (one, lab.mac) for mode in ("fsdp", "tensor")]
     losses = [dict(curves(run)["train/loss"]) for run in runs]
     assert losses[0][30] < losses[0][1] / 5
@@ -201,6 +206,7 @@ def test_a_finished_run_says_so_and_other_settings_are_refused(train_here):
     check(Path("outputs/runs/it"), job)
 
 
+@pytest.mark.slow
 def test_a_step_that_overflows_in_fp16_is_run_again_and_a_nan_stops_the_run(train_here, prose, monkeypatch):
     settings = prose.but(parallel="pipeline", steps=3).overrides()
     monkeypatch.setattr("rdzv.sync.scaling.FIRST_SCALE", 2.0**24)

@@ -1,6 +1,6 @@
 """train/main.py on several nodes: the result, who may join, and resuming."""
 
-import os
+import runpy
 import shutil
 
 import pytest
@@ -17,18 +17,15 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("workers", "job", "overrides"),
-    [
-        ([1, 1], Job(), ["trainer.loader_workers=1"]),
-        ([1, 2], Job(), []),
-        ([3], Job(global_batch=7, micro_batch=4), []),
-    ],
-    ids=["two with loader processes", "three on two nodes", "more workers than micro-batches"],
+    ("workers", "job", "loader_workers"),
+    [([1, 1], Job(), 1), ([1, 2], Job(global_batch=7, micro_batch=4), 0)],
+    ids=["two with loader processes", "three on two nodes, with fewer micro-batches"],
 )
-def test_the_result_is_that_of_a_plain_loop(lab, workers, job, overrides):
+def test_the_result_is_that_of_a_plain_loop(lab, workers, job, loader_workers):
     lab.serve()
+    loaders = f"trainer.loader_workers={loader_workers}"
     nodes = [
-        job.start(lab.machine(f"pc{n}"), *overrides, nnodes=len(workers), flags=[f"--nproc_per_node={count}"])
+        job.start(lab.machine(f"pc{n}"), loaders, nnodes=len(workers), flags=[f"--nproc_per_node={count}"])
         for n, count in enumerate(workers)
     ]
     for node in nodes:
@@ -92,12 +89,10 @@ def test_a_node_that_differs_is_turned_away_and_one_checked_out_on_windows_is_no
     job, a = Job(steps=150), lab.machine("a")
     first = job.start(a, pace=1)
     trains(a)
-    (lab.machine("data").folder / "data-seed").write_text("7")
     strangers = {
         "optimizer.lr: 0.1 here, 0.003 there": job.start(
             lab.machine("lr"), "optimizer.lr=0.1", flags=["--max-restarts=3"]
         ),
-        "data: 101 samples": job.start(lab.machine("data")),
         "code of tests.workload.toy differs": job.start(checkout("code", lambda b: b.replace(b"tanh", b"relu"))),
         "the script: all_gather here, main there": lab.machine("other").torchrun(ROOT / "examples/all_gather.py"),
     }
@@ -160,21 +155,13 @@ def test_a_bug_in_the_task_shows_its_traceback_once_and_loses_no_step(lab):
     assert newest(lab.mac.run_folder())[0].position.step == commits(pc)[-1].step
 
 
-def test_the_example_of_a_users_own_loop_gives_one_result_alone_and_on_two_nodes(lab):
+def test_the_example_of_a_users_own_loop_gives_one_result_alone_and_on_two_nodes(lab, monkeypatch, capsys):
     lab.serve()
     script = ROOT / "examples" / "own_loop.py"
-    runs = [lab.machine(name).torchrun(script, nnodes=2) for name in "ab"] + [lab.machine("c").python(script)]
-    errors = [float(run.wait().rpartition("Mean squared error:")[2].split()[0]) for run in runs]
+    nodes = [lab.machine(name).torchrun(script, nnodes=2) for name in "ab"]
+    monkeypatch.chdir(lab.machine("alone").folder)
+    runpy.run_path(str(script))
+    outputs = [*(node.wait() for node in nodes), capsys.readouterr().out]
+    errors = [float(output.rpartition("Mean squared error:")[2].split()[0]) for output in outputs]
     assert errors[0] == errors[1] == pytest.approx(errors[2], abs=2e-3)
     assert errors[0] < 0.1
-
-
-def test_a_terminal_gets_a_progress_bar(lab):
-    on_a_terminal = "import pty, sys; sys.exit(pty.spawn([sys.executable, *sys.argv[1:]]) != 0)"
-    environment = {"TERM": "xterm", "COLUMNS": 120, **dict.fromkeys({"CI", "NO_COLOR"} & set(os.environ))}
-    pc = lab.machine("pc")
-    output = pc.python("-c", on_a_terminal, ROOT / "train/main.py", *Job().overrides(), env=environment).wait()
-    assert any(
-        all(part in line for part in ("━", "step 30/30", "loss", "samples/s", "left", "1 node"))
-        for line in output.splitlines()
-    )

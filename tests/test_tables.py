@@ -61,6 +61,7 @@ def test_a_table_is_the_same_however_it_was_saved(read, way):
     assert_array_equal(np.load(table.targets), [1, 0, 0] * 8)
 
 
+@pytest.mark.slow
 def test_parquet_has_the_fingerprint_of_its_csv_and_names_stay_text(read, tmp_path):
     text = PLAIN.replace("size", "a'); --*").replace("Bern", "d'Or $$")
     expected = read(text).fingerprint
@@ -182,6 +183,7 @@ def test_reading_needs_no_torch():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["parquet", "csv"])
 def test_the_columns_of_a_table_that_several_threads_read_stay_in_step(tmp_path, monkeypatch, form):
     monkeypatch.setitem(reading.SETTINGS, "threads", "4")
@@ -234,6 +236,7 @@ def clean(tmp_path_factory):
     return read_table(DataConfig(path=str(path), target="price"), path.parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", TOTALS)
 def test_totals_are_left_out_with_a_note(read, clean, capsys, way):
     assert read(as_csv(TOTALS[way]), target="price").fingerprint == clean.fingerprint
@@ -277,6 +280,7 @@ DOUBTFUL = {  # the rows, and the first that the error names
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", DOUBTFUL)
 def test_what_may_be_a_total_is_refused_by_name(read, way):
     rows, named = DOUBTFUL[way]
@@ -299,6 +303,7 @@ GENUINE = {  # the rows, and how many of them are data
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", GENUINE)
 def test_rows_that_only_resemble_totals_are_kept(read, way):
     rows, count = GENUINE[way]
@@ -322,6 +327,7 @@ def since_1970(moments):
     return np.float32([(datetime.fromisoformat(str(each)) - datetime(1970, 1, 1)) / timedelta(1) for each in moments])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "expected", "date_format"),
     [
@@ -363,6 +369,7 @@ def test_a_wrong_date_format_is_explained(read, date_format, message):
         read(column("13/01/2024"), date_format=date_format)
 
 
+@pytest.mark.slow
 def test_new_dates_are_read_in_the_order_of_training(read, tmp_path):
     def new(trained, value, **options):
         columns = Columns.model_validate_json(trained.columns.model_dump_json())

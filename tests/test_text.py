@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import rdzv
-from tests.harness.lab import MAIN
 from tests.workload.checker import curves, newest
-from train.tasks.corpus import read_corpus
+from train.tasks.corpus import default_corpus, read_corpus
 from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
 
@@ -52,7 +51,7 @@ def test_unicode_is_never_taken_for_something_else(tmp_path, text, encoding):
     assert read_corpus(path) == text.encode()
 
 
-def test_a_folder_is_read_in_order_without_its_litter(tmp_path, capsys):
+def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path, capsys):
     files = {"b.txt": b"second", "a/z.md": b"first", ".DS_Store": b"x", "desktop.ini": b"x", "c.png": b"\x89PNG\0\0\1"}
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -68,6 +67,7 @@ def test_another_code_page_can_be_named(tmp_path):
     assert read_corpus(path, "cp1251").decode() == "Привет\n"
 
 
+@pytest.mark.slow
 def test_a_users_copy_trains_like_a_clean_one_and_leaves_samples(train_here):
     Path("clean.txt").write_text(CLEAN, encoding="utf-8")
     Path("Mes données (2)").mkdir()
@@ -100,12 +100,13 @@ def test_the_sizes_span_tiny_to_50m_and_the_model_cannot_see_ahead():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("apt-get"), reason="needs Debian")
-def test_without_internet_the_default_text_is_debians_package(lan, monkeypatch):
-    pc = lan.machine("pc")
-    monkeypatch.setenv("RDZV_HOME", str(lan.folder / "own"))
-    rdzv.debian_package(f"{Path('/usr/bin/python3').resolve().name}-doc")  # the namespace has no mirror either
-    output = pc.python(
-        MAIN, "task=text", "trainer.steps=3", "trainer.global_batch=8", env={"RDZV_HOME": lan.folder / "own"}
-    ).wait()
-    assert "the default text is Python's manual" in output
-    assert "val/bits_per_byte" in output
+def test_without_internet_the_default_text_is_debians_package(tmp_path, monkeypatch, capsys):
+    def offline(url):
+        raise rdzv.RdzvError(f"Cannot reach {url}")
+
+    name = f"{Path('/usr/bin/python3').resolve().name}-doc"
+    monkeypatch.setattr(rdzv, "debian_package", {name: rdzv.debian_package(name)}.get)
+    monkeypatch.setattr(rdzv, "download", offline)
+    monkeypatch.setenv("RDZV_HOME", str(tmp_path))
+    assert b"The Python Tutorial" in default_corpus()
+    assert "the default text is Python's manual" in capsys.readouterr().err

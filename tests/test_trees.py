@@ -100,6 +100,7 @@ def test_behind_a_firewall_one_node_grows_the_trees_and_the_other_takes_over(lan
     assert steps == list(range(steps[0], steps[-1] + 1))
 
 
+@pytest.mark.slow
 @each_library
 def test_a_run_is_extended_exported_and_predicts(trees_here, library, monkeypatch):
     settings = f"trees={library}", "data.path=homes.csv", "data.target=price", "+trees.n_jobs=1", "run=it"
@@ -124,6 +125,7 @@ def test_a_run_is_extended_exported_and_predicts(trees_here, library, monkeypatc
     assert found["booster"].__module__.startswith(library)
 
 
+@pytest.mark.slow
 @each_library
 def test_trees_of_format_1_still_open(trees_here, library):
     shutil.copytree(ROOT / "tests/formats/trees-1" / library, "outputs/runs/it/checkpoints")
@@ -146,6 +148,7 @@ def predict_here(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_released_run_keeps_its_totals_and_its_months_as_categories(trees_here, predict_here):
     write_monthly_sales(Path("monthly.csv"))
     shutil.copytree(ROOT / "tests/formats/trees-1/monthly", run := Path("outputs/runs/lightgbm-1755dd01/checkpoints"))
@@ -168,6 +171,7 @@ def test_a_released_run_keeps_its_totals_and_its_months_as_categories(trees_here
     assert [value is None for value in predict_here("new", table)] == [True] + [False] * 20
 
 
+@pytest.mark.slow
 def test_a_doubtful_total_stops_a_new_run_but_not_one_that_has_begun(trees_here):
     Path("stale.csv").write_text(as_csv([*sales(), summary("Total", sales()[:200])]), encoding="utf-8")
     settings = ["data.path=stale.csv", "data.target=price", "+trees.n_jobs=1", "trainer.steps=1"]
@@ -177,6 +181,7 @@ def test_a_doubtful_total_stops_a_new_run_but_not_one_that_has_begun(trees_here)
     assert "Resuming from step 1" in trees_here(*settings, "trainer.steps=2")
 
 
+@pytest.mark.slow
 def test_each_reading_of_a_table_has_its_own_run(trees_here):
     write_monthly_sales(Path("monthly.csv"))
     settings = ["data.path=monthly.csv", "data.target=price", "+trees.n_jobs=1", "trainer.steps=1"]
@@ -186,6 +191,7 @@ def test_each_reading_of_a_table_has_its_own_run(trees_here):
         assert len(list(Path("outputs/runs").iterdir())) == count
 
 
+@pytest.mark.slow
 def test_a_finished_run_does_not_give_the_result_of_another_reading(trees_here):
     rows = [[*row, f"2022-0{i % 6 + 1}"] for i, row in enumerate(sales())]
     Path("monthly.csv").write_text(as_csv(rows, "city,area,rooms,price,month"), encoding="utf-8")
@@ -195,6 +201,7 @@ def test_a_finished_run_does_not_give_the_result_of_another_reading(trees_here):
         trees_here(*settings, "data.categorical=[month]")  # the first release gave both the same name
 
 
+@pytest.mark.slow
 @each_library
 @pytest.mark.parametrize(("target", "expected"), [("large", ["no", "yes"]), ("town", ["Zürich", "São Paulo"])])
 def test_classes_are_predicted_by_name(trees_here, library, monkeypatch, target, expected):
@@ -211,25 +218,31 @@ def test_classes_are_predicted_by_name(trees_here, library, monkeypatch, target,
         assert [row[target] for row in csv.DictReader(file)] == expected
 
 
+MISTAKES = [
+    ("", "data.target must be given"),
+    ("data.target=price data.validaton=0.1", "Did you mean data.validation"),
+    ("data.target=price trees=catboost", "Choose from: lightgbm, xgboost"),
+    ("data.target=price +trees.n_estimators=10", "trainer.steps counts the rounds"),
+    ("data.target=town trees=xgboost +trees.objective=multi:softmax", "for classes it is fixed"),
+]
+FOUND_BY_THE_LIBRARY = [
+    ("data.target=price +trees.num_leafs=3", "Unknown parameter: num_leafs"),
+    ("data.target=price trees.learning_rate=-1", "lightgbm cannot start: .*learning_rate"),
+    ("data.target=price +trees.boosting=rf +trees.feature_fraction=0.5", "cannot go on from a checkpoint"),
+    ("data.target=price trees=xgboost +trees.depht=3", "depht.* not used"),
+]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [
-        ("", "data.target must be given"),
-        ("data.target=price data.validaton=0.1", "Did you mean data.validation"),
-        ("data.target=price trees=catboost", "Choose from: lightgbm, xgboost"),
-        ("data.target=price +trees.num_leafs=3", "Unknown parameter: num_leafs"),
-        ("data.target=price trees.learning_rate=-1", "lightgbm cannot start: .*learning_rate"),
-        ("data.target=price +trees.boosting=rf +trees.feature_fraction=0.5", "cannot go on from a checkpoint"),
-        ("data.target=price +trees.n_estimators=10", "trainer.steps counts the rounds"),
-        ("data.target=town trees=xgboost +trees.objective=multi:softmax", "for classes it is fixed"),
-        ("data.target=price trees=xgboost +trees.depht=3", "depht.* not used"),
-    ],
+    [*MISTAKES, *(pytest.param(*each, marks=pytest.mark.slow) for each in FOUND_BY_THE_LIBRARY)],
 )
 def test_mistakes_are_explained(trees_here, overrides, message):
     with pytest.raises(rdzv.RdzvError, match=message):
         trees_here("data.path=homes.csv", *overrides.split())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGSTOP"), reason="freezes the library with a POSIX signal")
 def test_a_library_that_hangs_is_started_again(trees_here, monkeypatch):
     next_scores, frozen = Grower.next_scores, []

@@ -1,4 +1,7 @@
-"""Models that one worker trains and two may not, tried one after the other on two workers."""
+"""Models that one worker trains and two may not, tried one after the other on two workers.
+
+`awkward.py OVERRIDES` first trains with those overrides.
+"""
 
 import os
 import sys
@@ -41,6 +44,7 @@ class Awkward:
 
 
 if __name__ == "__main__":
+    run_with_hydra(main)
     (folder := Path(f"conf{os.environ['RANK']}/task")).mkdir(parents=True)
     (folder / "awkward.yaml").write_text("_target_: __main__.Awkward\nkind: null")
     for kind, mode in {"uneven": "tensor", "heads": "tensor", "skips": "fsdp"}.items():

@@ -1,4 +1,4 @@
-"""A small text job for the modes that divide the model, judged against `parallel=data` in one process."""
+"""A small text job for the modes that shard the model, judged against `parallel=data` in one process."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

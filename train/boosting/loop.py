@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import cache
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from statistics import median
@@ -219,7 +220,7 @@ def _settings(config: TreesConfig, table: Table) -> rdzv.Settings:
     named = table.earlier or table  # so that the same command still finds a run of the first release
     agreed = {"the table as it is read": table.fingerprint} if table.earlier else {}
     data = {"data": f"{named.rows} rows ({named.fingerprint})", "data.validation": config.data.validation}
-    installed = version(packages_distributions()[config.library][0])
+    installed = _installed_version(config.library)
     return rdzv.Settings(
         steps=config.trainer.steps,
         name=config.library,
@@ -233,3 +234,9 @@ def _settings(config: TreesConfig, table: Table) -> rdzv.Settings:
         checkpoint_every_seconds=config.checkpoint.every_seconds,
         checkpoint_keep=config.checkpoint.keep,
     )
+
+
+@cache
+def _installed_version(library: str) -> str:
+    """Its package may have another name, as `xgboost-cpu` has. Finding that reads every package's metadata."""
+    return version(packages_distributions()[library][0])

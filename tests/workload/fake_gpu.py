@@ -1,8 +1,8 @@
-"""A device called `card`, for machines without a GPU: `python card.py SCRIPT ARGUMENTS` runs a script that has it.
+"""A device called `fakegpu`, for machines without a GPU. `python fake_gpu.py SCRIPT ARGUMENTS` gives it to a script.
 
-Its numbers lie in host memory that torch does not know of. So, as with a real card, Gloo cannot read them, and an
+Its numbers lie in host memory that torch does not know of. So, as with a real GPU, Gloo cannot read them, and an
 operation that mixes them with a host tensor fails. With a file `nccl` in the working folder, it also has a stand-in
-for NCCL. Each read from the card that falls between two micro-batches of a step is reported.
+for NCCL. Each read from the GPU that falls between two micro-batches of a step is reported.
 """
 
 import ctypes
@@ -24,13 +24,13 @@ from train.task import CheckedTask
 reads = 0
 
 
-class OnCard(torch.Tensor):
+class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, content):
         layout = {"strides": content.stride(), "storage_offset": content.storage_offset(), "dtype": content.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, content.shape, device="card:0", **layout)
+        tensor = torch.Tensor._make_wrapper_subclass(cls, content.shape, device="fakegpu:0", **layout)
         tensor.content = content
         return tensor
 
@@ -43,20 +43,20 @@ class OnCard(torch.Tensor):
         global reads
         options = dict(options or {})
         target = options.get("device")
-        leaves_card = target is not None and target.type != "card"
-        options |= {"device": "cpu"} if target and not leaves_card else {}
+        leaves_gpu = target is not None and target.type != "fakegpu"
+        options |= {"device": "cpu"} if target and not leaves_gpu else {}
         on_host = [each for each in tree_leaves(arguments) if type(each) is torch.Tensor and each.dim()]
         if on_host and operation is not torch.ops.aten.copy_.default:
             raise RuntimeError(f"{operation} was given tensors of two devices")
         result = operation(*tree_map(_content, arguments), **tree_map(_content, options))
-        reads += leaves_card or isinstance(result, int | float) or bool(on_host and arguments[0].is_cpu)
+        reads += leaves_gpu or isinstance(result, int | float) or bool(on_host and arguments[0].is_cpu)
         if operation._schema.is_mutable:
             return None if result is None else options.get("out", arguments[0])
-        return result if leaves_card else tree_map(lambda each: OnCard(each) if torch.is_tensor(each) else each, result)
+        return result if leaves_gpu else tree_map(lambda each: OnGpu(each) if torch.is_tensor(each) else each, result)
 
 
 def _content(value):
-    return value.content if isinstance(value, OnCard) else value
+    return value.content if isinstance(value, OnGpu) else value
 
 
 class Nccl:
@@ -111,15 +111,15 @@ def install():
     module.get_rng_state, module.set_rng_state = lambda _: None, lambda *_: None
     for name in ("Stream", "Event", "stream", "current_stream"):
         setattr(module, name, getattr(torch.cpu, name))
-    backend_registration._setup_privateuseone_for_python_backend("card", module)
+    backend_registration._setup_privateuseone_for_python_backend("fakegpu", module)
     library = module.library = torch.library.Library("aten", "IMPL", "PrivateUse1")
-    library.impl("empty.memory_format", lambda size, dtype=None, **_: OnCard(torch.empty(size, dtype=dtype)))
-    library.impl("empty_strided", lambda *shape, dtype=None, **_: OnCard(torch.empty_strided(*shape, dtype=dtype)))
+    library.impl("empty.memory_format", lambda size, dtype=None, **_: OnGpu(torch.empty(size, dtype=dtype)))
+    library.impl("empty_strided", lambda *shape, dtype=None, **_: OnGpu(torch.empty_strided(*shape, dtype=dtype)))
     library.impl("_copy_from", lambda source, target, *_: (target.content.copy_(source), target)[1])  # torch.tensor's
     torch.__future__.set_swap_module_params_on_conversion(True)  # or tied weights would come apart
     _watch_micro_batches()
     if Path("nccl").exists():
-        transports._gpu_id = lambda device: os.getcwd() + os.environ["LOCAL_RANK"] if device.type == "card" else None
+        transports._gpu_id = lambda device: os.getcwd() + os.environ["LOCAL_RANK"] if device.type == "fakegpu" else None
         dist.is_nccl_available = lambda: True
         torch_private.nccl_group = Nccl
 

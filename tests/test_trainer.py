@@ -1,0 +1,52 @@
+"""The Trainer in one process: what it reports, and its evaluation outside a run."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import rdzv
+from tests.workload.checker import curves, newest
+from tests.workload.job import Job
+from tests.workload.prose import ProseJob
+from train import evaluate
+from train.hydra_app import run_with_hydra
+
+TOY = Job(steps=5).overrides()
+
+
+def test_a_terminal_gets_a_progress_bar(train_here, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "120"}.items():
+        monkeypatch.setenv(name, value)
+    (*_, last) = (line for line in train_here(*TOY).splitlines() if "step 5/5  loss" in line)
+    assert re.search(r"[━-]{9}.*step 5/5  loss \S+  \S+ samples/s  \S+ left  1 node", last)
+
+
+@pytest.mark.parametrize(("mode", "samples"), [("data", [2, 3]), ("fsdp", []), ("pipeline", [])])
+def test_every_mode_reports_alike_but_only_a_whole_model_gives_samples(train_here, tmp_path, mode, samples):
+    output = train_here(*ProseJob(tmp_path, mode, steps=3).overrides(), "trainer.eval_every=2", "task.sample_bytes=1")
+    lines = "Run it: 3 steps, ", "step 1/3  loss ", "step 2/3  val/", "step 3/3  val/", "Result: val/"
+    assert re.search("(?s)" + ".*".join(lines), output)
+    steps = {tag: [step for step, _ in points] for tag, points in curves(Path("outputs/runs/it")).items()}
+    assert steps["train/lr"] == steps["train/samples_per_second"] == steps["train/loss"] == [1, 2, 3]
+    assert (steps["config"], steps["val/loss"], steps.get("samples", [])) == ([1], [2, 3], samples)
+
+
+def test_evaluate_gives_the_runs_own_last_evaluation_in_any_mode(train_here, monkeypatch, capsys):
+    train_here(*TOY, "run=it")
+    expected = newest(Path("outputs/runs/it"))[0].position.validation
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", *TOY, "trainer.init_from=it", "parallel=pipeline"])
+    run_with_hydra(evaluate.main)
+    assert capsys.readouterr().out == f"val/accuracy {expected['accuracy']:.4f}  val/loss {expected['loss']:.4f}\n"
+
+    sys.argv.append("task.validation=0")
+    with pytest.raises(rdzv.RdzvError, match="no validation data"):
+        run_with_hydra(evaluate.main)
+
+
+def test_other_data_is_refused_by_its_fingerprint(train_here):
+    train_here(*TOY, "run=it")
+    Path("data-seed").write_text("7")
+    with pytest.raises(rdzv.RdzvError, match="data: 101 samples"):
+        train_here(*TOY, "run=it")
