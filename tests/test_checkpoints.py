@@ -182,10 +182,10 @@ def test_export_names_the_runs_that_exist(train_here):
 def test_a_checkpoint_goes_to_the_hub_only_after_its_metrics(tmp_path):
     answers, uploaded_after = [True, False, False, True], []
     hub = SimpleNamespace(upload=lambda *_, **__: uploaded_after.append(list(answers)) or True)
-    archive = CheckpointManager(
+    manager = CheckpointManager(
         RunFolder(tmp_path, "run"), hub, Identity(), keep=1, send_metrics=lambda _: answers.pop(0)
     )
-    archive.save(State({"model": torch.nn.Linear(1, 1)}).capture(), Position(step=1))
-    assert archive.wait_until_delivered(60)
-    archive.close()
+    manager.save(State({"model": torch.nn.Linear(1, 1)}).capture(), Position(step=1))
+    assert manager.wait_until_delivered(60)
+    manager.close()
     assert uploaded_after == [[]]

@@ -60,29 +60,29 @@ from tests.harness.processes import until
 
 reader, writer = os.pipe()
 if not (peer := os.fork()):
-    door = ProbeServer("peer", "127.0.0.1")
-    os.write(writer, b"%d" % door.port)
-    until(lambda: door._idle, "a line", seconds=30)
+    server = ProbeServer("peer", "127.0.0.1")
+    os.write(writer, b"%d" % server.port)
+    until(lambda: server._idle, "a connection", seconds=30)
     os.kill(os.getpid(), signal.SIGKILL)
-door, prober = Endpoint("127.0.0.1", int(os.read(reader, 9))), Prober()
-prober.ask(Target("peer", door, "node", door, "127.0.0.1"), 0)
+server, prober = Endpoint("127.0.0.1", int(os.read(reader, 9))), Prober()
+prober.ask(Target("peer", server, "node", server, "127.0.0.1"), 0)
 until(lambda: "peer" in prober.died_at, "the death", seconds=30)
-assert probe("peer", door, 0.3).failure == "silent"
+assert probe("peer", server, 0.3).failure == "silent"
 """
     pc = lan.machine("pc")
     pc.port.silence_closed_ports()
     pc.python("-c", script).wait()
 
 
-def test_a_line_that_breaks_while_the_door_answers_is_no_death(monkeypatch):
+def test_an_idle_connection_that_breaks_while_the_peer_answers_is_no_death(monkeypatch):
     monkeypatch.setattr(timeouts, "confirm_death", 30)
-    with closing(ProbeServer("peer", "127.0.0.1")) as door, closing(Prober()) as prober:
-        found(prober, target := target_of(door.port), "well")
-        (first,) = until(lambda: door._idle.copy(), "a line")
+    with closing(ProbeServer("peer", "127.0.0.1")) as server, closing(Prober()) as prober:
+        found(prober, target := target_of(server.port), "well")
+        (first,) = until(lambda: server._idle.copy(), "a connection")
         first.shutdown(socket.SHUT_RDWR)
-        until(lambda: door._idle - {first}, "another line", seconds=60)
+        until(lambda: server._idle - {first}, "another connection", seconds=60)
         assert prober.answers(target)
-        door.close()
+        server.close()
         found(prober, target, "gone")
 
 

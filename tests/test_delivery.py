@@ -79,14 +79,14 @@ def test_an_upload_that_has_begun_finishes_though_pruned_and_then_the_newest_goe
         return request(method, *arguments, **options)
 
     hub._request = slow_link
-    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=2)) as archive:
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=2)) as manager:
         for step in range(1, 6):
-            archive.save(weights(step), Position(step=step))
+            manager.save(weights(step), Position(step=step))
             assert has_begun.wait(60)
-        archive.finish_writing()
+        manager.finish_writing()
         assert not list(tmp_path.glob("runs/run/checkpoints/step-00000001"))
         may_go_on.set()
-        assert archive.wait_until_delivered(60)
+        assert manager.wait_until_delivered(60)
     assert steps_on(lab) == [1, 5]
 
 
@@ -101,17 +101,17 @@ def test_chunks_shrink_on_a_slow_link_so_that_a_sender_keeps_its_turn(hub, tmp_p
 
     hub._request = link
     monkeypatch.setattr("rdzv.client.hub.time", SimpleNamespace(monotonic=lambda: clock[0], sleep=lambda _: None))
-    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=1)) as archive:
-        archive.save(weights(1, size=5_000_000), Position(step=1))
-        assert archive.wait_until_delivered(60)
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), hub, Identity(), keep=1)) as manager:
+        manager.save(weights(1, size=5_000_000), Position(step=1))
+        assert manager.wait_until_delivered(60)
     assert 2 * max(times) < timeouts.upload_claim
 
 
 def test_a_sender_that_only_offers_loses_its_turn(tmp_path, monkeypatch):
-    with closing(CheckpointManager(RunFolder(tmp_path, "run"), None, Identity(), keep=1)) as archive:
-        archive.save(weights(1), Position(step=1))
+    with closing(CheckpointManager(RunFolder(tmp_path, "run"), None, Identity(), keep=1)) as manager:
+        manager.save(weights(1), Position(step=1))
     manifest, receiver = (
-        archive.find().manifest,
+        manager.find().manifest,
         upload_slot.UploadSlot(checkpoint_dir.CheckpointDir(tmp_path / "hub", print), print),
     )
     answers = []
@@ -145,22 +145,22 @@ def test_a_state_in_memory_reads_as_the_files_that_it_would_have_made(tmp_path):
 
 def test_a_refused_checkpoint_is_a_failure_but_a_damaged_older_one_holds_nothing_up(lab, hub, tmp_path, capsys):
     folder = RunFolder(tmp_path, "run")
-    with closing(CheckpointManager(folder, None, Identity(), keep=2)) as archive:
-        archive.save(weights(1), Position(step=1).after({"loss": 0.5}))
-        archive.save(weights(2), Position(step=2, best_loss=0.5))
+    with closing(CheckpointManager(folder, None, Identity(), keep=2)) as manager:
+        manager.save(weights(1), Position(step=1).after({"loss": 0.5}))
+        manager.save(weights(2), Position(step=2, best_loss=0.5))
     (folder.checkpoints / "step-00000001-evaluated" / STATE_FILE).write_bytes(b"")
-    with closing(CheckpointManager(folder, hub, Identity(), keep=2)) as archive:
-        archive.find()
-        assert archive.wait_until_delivered(60) and not archive.failure
+    with closing(CheckpointManager(folder, hub, Identity(), keep=2)) as manager:
+        manager.find()
+        assert manager.wait_until_delivered(60) and not manager.failure
     assert steps_on(lab) == [2]
     assert "An older checkpoint in" in capsys.readouterr().err
 
     with closing(
         CheckpointManager(RunFolder(tmp_path / "other", "run"), hub, Identity(fixed={"lr": "2"}), keep=2)
-    ) as archive:
-        archive.save(weights(3), Position(step=3))
-        assert archive.wait_until_delivered(60)
-        assert "other settings" in archive.failure
+    ) as manager:
+        manager.save(weights(3), Position(step=3))
+        assert manager.wait_until_delivered(60)
+        assert "other settings" in manager.failure
 
 
 @pytest.mark.parametrize("what", ["sha256_of", "_read_manifest"])

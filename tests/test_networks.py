@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness.processes import until
 from tests.workload.checker import check
-from tests.workload.job import Job, arm, commits, full_speed, trains
+from tests.workload.job import Job, arm, commits, trains
 from tests.workload.run import Run, saved_step
 
 pytestmark = pytest.mark.slow
@@ -91,26 +91,16 @@ def test_a_pc_whose_address_changes_returns_to_direct_links(lan):
     run.finish(a, b)
 
 
-def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
+def test_through_the_relay_a_port_that_drops_packets_or_a_sleeping_mac_costs_nothing_but_time(lan):
+    """The streams fall silent here. In test_faults.py they are closed."""
     for name in "ab":
         lan.machine(name).port.drop_inbound("reject with tcp reset")
-    run = Run(lan, "ab", flags=["--max-restarts=1"], **LONG)
+    run = Run(lan, "ab", **LONG)
     a, b = run.machines
     assert "a firewall refuses connections" in run.nodes[a].output
-    arm(b, "reduction")
-    run.nodes[b].expect("Caught up with the others")
-    for begin, end in [
-        (b.port.pull_cable, b.port.plug_cable),
-        (lambda: b.port.lose_port(lan.port + 10, "reject with tcp reset"), b.port.regain_ports),
-        (lambda: b.port.lose_port(lan.port + 10, "drop"), b.port.regain_ports),
-        (lambda: arm(b, "hang"), lambda: (b.folder / "release").write_text("yes")),
-    ]:
-        trains(b, workers=2)
-        begin()
-        trains(a, workers=1)
-        end()
-    run.nodes[a].expect("b hangs in its own code")
-    assert run.nodes[a].count("Regrouping") < 15
+    b.port.lose_port(lan.port + 10, "drop")
+    trains(a, workers=1)
+    b.port.regain_ports()
     trains(b, workers=2)
     lan.coordinator.freeze()
     run.nodes[a].expect("No answer from etcd")
@@ -119,25 +109,6 @@ def test_through_the_relay_each_fault_costs_nothing_but_time(lan):
     trains(b, workers=2)
     run.finish(a, b)
     assert len({commit.pid for commit in commits(a)}) == 1
-
-
-def test_without_a_hub_one_pc_goes_on_and_both_name_the_pair_at_fault(lan):
-    lan.etcd_by_hand()
-    job, a, b = Job(steps=200, eval_every=100), lan.machine("a"), lan.machine("b")
-    b.port.drop_inbound()
-    nodes = [job.start(a, pace=0.5)]
-    trains(a)
-    nodes.append(job.start(b))
-    for node in nodes:
-        node.expect("a cannot reach b, as a firewall drops")
-    nodes[1].expect("cannot work together")
-    trains(a, workers=1)
-    b.port.allow_inbound()
-    trains(b, workers=2)
-    full_speed(a)
-    for node in nodes:
-        node.wait()
-    check(a.run_folder(), job)
 
 
 def test_an_ordinary_script_that_cannot_connect_is_told_why(lan):

@@ -1,5 +1,6 @@
 """The Replica's public behaviour in one process, and its small parts."""
 
+import signal
 import threading
 
 import pytest
@@ -15,8 +16,8 @@ from rdzv.group import transfer
 from rdzv.group.base import Alone
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.transfer import broadcast_tensors
-from rdzv.health import watchdog
 from tests.harness.processes import until
+from tests.workload.checker import newest
 
 
 @pytest.fixture
@@ -54,19 +55,52 @@ def test_gradients_and_metrics_are_weighted_means(open_replica):
     assert step.metrics["some"] == 8
 
 
-def test_an_fp16_overflow_repeats_the_step_with_a_smaller_scale(open_replica):
-    model, commits = nn.Linear(1, 1, bias=False), []
-    with open_replica(model, steps=1, loss_scaling=True) as replica:
-        for step in replica.steps():
+def run_loop(kind, model, loop, **settings):
+    if kind == "Replica":
+        with rdzv.Replica({"model": model}, rdzv.Settings(**settings)) as replica:
+            loop(replica.steps())
+    else:
+        with rdzv.Team(model, rdzv.Settings(**settings), torch.device("cpu")) as team:
+            team.work(lambda team: loop(team.steps({"model": model})))
+
+
+@pytest.mark.parametrize("kind", ["Replica", "Team"])
+def test_an_fp16_overflow_repeats_the_step_with_a_smaller_scale_and_its_buffers_put_back(tmp_path, kind):
+    def loop(steps):
+        for step in steps:
+            model(torch.randn(4, 1))
             step.backward(model.weight.half().float().sum() * 256)  # fp16 ends just below 256 * 256
             commits.append(step.commit())
+
+    model, commits = nn.BatchNorm1d(1), []
+    run_loop(kind, model, loop, steps=1, loss_scaling=True, directory=tmp_path)
     assert commits == [False, False, False, True]
-    assert model.weight.grad.item() == 256
+    assert (model.weight.grad.item(), model.num_batches_tracked) == (256, 1)
 
 
-def test_a_loop_that_forgets_to_commit_is_told(open_replica):
-    with pytest.raises(rdzv.RdzvError, match="must call step"), open_replica(nn.Linear(1, 1), steps=1) as replica:
-        list(replica.steps())
+@pytest.mark.parametrize("kind", ["Replica", "Team"])
+@pytest.mark.parametrize(("commits", "message"), [(0, "must call step"), (2, "once for each step")])
+def test_a_loop_that_does_not_commit_once_is_told(tmp_path, kind, commits, message):
+    def loop(steps):
+        for step in steps:
+            for _ in range(commits):
+                step.commit()
+
+    with pytest.raises(rdzv.RdzvError, match=message):
+        run_loop(kind, nn.Linear(1, 1), loop, steps=1, directory=tmp_path)
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_step_but_still_saves(open_replica, tmp_path, capfd):
+    with pytest.raises(KeyboardInterrupt), open_replica(model := nn.BatchNorm1d(1), steps=9, run="it") as replica:
+        for step in replica.steps():
+            step.backward(model(torch.randn(4, 1)).sum())
+            if step.number == 3:
+                signal.raise_signal(signal.SIGINT)
+                assert "Leaving after this step" in capfd.readouterr().err
+                signal.raise_signal(signal.SIGINT)
+            step.commit()
+    manifest, weights = newest(tmp_path / "runs/it")
+    assert manifest.position.step == weights["num_batches_tracked"] == 2
 
 
 def test_a_loop_that_stops_early_is_saved(open_replica):
@@ -110,22 +144,6 @@ def test_groups_gather_long_values_and_send_any_tensor(tmp_path, monkeypatch):
     gathered, (received, received_extra) = results[0]
     assert (gathered, received_extra) == (["", "é" * 999], extra)
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
-
-
-def test_the_hang_deadline_is_learnt_for_each_kind_of_work(monkeypatch):
-    monkeypatch.setattr(timeouts, "hang", 0.3)
-    dog = watchdog.Watchdog(was_dropped=bool, run_has_ended=bool)
-    dog.begin("training")
-    dog.made_progress()
-    until(lambda: dog.is_overdue, "the deadline")
-    dog.begin("evaluating")
-    until(lambda: dog._seconds > 1, "a long first evaluation")
-    assert not dog.is_overdue
-    newcomers = [
-        watchdog.Activity(*each, 600, True) for each in [("training", 99), ("training", 130), ("updating", 130)]
-    ]
-    assert [dog.is_hung(each) for each in newcomers] == [False, True, False]
-    dog.close()
 
 
 def test_a_step_that_is_one_slow_micro_batch_is_no_hang(open_replica, monkeypatch, capsys):

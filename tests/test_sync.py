@@ -1,6 +1,7 @@
-"""The sync modes: their arithmetic on two threads, and each through faults and a resume on real nodes."""
+"""The sync modes: their arithmetic, on two threads. test_faults.py takes them through faults."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,36 +13,40 @@ from torch.utils.checkpoint import checkpoint
 import rdzv
 from rdzv.base.errors import GenerationBroken
 from rdzv.group.gloo import GlooGroup
+from rdzv.health.watchdog import Watchdog
 from rdzv.sync import modes
 from rdzv.sync.diloco import Rounds
 from rdzv.sync.scaling import LossScale
 from rdzv.sync.speed.links import measure_links
+from rdzv.sync.speed.step_timer import StepTimer
 from rdzv.worker.checkpoints.state import State
-from rdzv.worker.replica_reducer import Reduction, StepFlags
+from rdzv.worker.progress import Progress
+from rdzv.worker.reducers.replicated import ReplicatedReducer
+from rdzv.worker.reports import StepFlags
+from rdzv.worker.step_machine import StepMachine
 from tests.harness.lab import ROOT
-from tests.workload.checker import check, check_agreement
-from tests.workload.job import Job, arm, full_speed, trains
 
 
 class Worker:
     """The parts of a Replica that a step needs."""
 
     def __init__(self, group, model, sync):
-        self.group, self.rank, self.model, self.number = group, group.rank, model, 0
-        state = State({"model": model})
+        self.group, self.rank, self.model = group, group.rank, model
+        state, self.progress = State({"model": model}), Progress(rdzv.Settings(steps=99))
         self.mode = modes.choose(state.names, sync)
-        self.reduction = Reduction(state, group, self.mode, LossScale(False))
+        timer, watchdog = StepTimer(self.mode, log=lambda *_: None), Mock(Watchdog)
+        timer.join(group, group.gather(timer.introduction()))
+        reducer = ReplicatedReducer(state, group, LossScale(False), watchdog, self.mode, timer)
+        self.machine = StepMachine(reducer, self.progress, watchdog, own_flags=lambda: StepFlags.NONE, on_commit=Mock())
+
+    @property
+    def number(self):
+        return self.progress.position.step
 
     def step(self, loss_of, weight=1):
-        def commit(tally):
-            self.reduction.send(tally)
-            return self.reduction.run(StepFlags.NONE, None).metrics
-
-        self.reduction.begin(self.number + 1, False)
-        step = rdzv.Step(self.number + 1, False, rdzv.Share(), 1, bool, self.reduction.during_last_backward, commit)
+        step = self.machine.begin()
         step.backward(loss_of(self.model), weight, last=True)
-        self.number += (committed := step.commit())
-        return committed
+        return step.commit()
 
     def descend(self, direction, weight=1):
         self.step(lambda model: (model.weight * direction).sum(), weight)
@@ -194,26 +199,3 @@ def test_backward_after_the_last_is_refused(tmp_path):
         for step in replica.steps():
             for _ in range(2):
                 step.backward(model.weight.sum(), last=True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("sync", "place"), [("powersgd", "reduction"), ("diloco", "merge")])
-def test_each_mode_survives_a_death_heals_and_resumes(lab, sync, place):
-    """`half` keeps no state, and so meets a fault just as `exact` does."""
-    lab.serve()
-    job, (a, b) = Job(steps=250, eval_every=100, sync=sync), map(lab.machine, "ab")
-    nodes = [job.start(machine, pace=0.4, flags=["--max-restarts=1"]) for machine in (a, b)]
-    trains(a, workers=2, steps=13)
-    arm(b, place)
-    nodes[1].expect("Caught up with the others")
-    trains(b, workers=2)
-    for node in nodes:
-        node.ctrl_c()
-    for node in nodes:
-        assert "Warning" not in node.wait("failure")
-    full_speed(a, b)
-    outputs = "".join(node.wait() for node in [job.start(machine, nnodes=2) for machine in (a, b)])
-    assert "Resuming from step" in outputs
-    assert "Warning" not in outputs
-    check(lab.mac.run_folder(), job)
-    check_agreement([a.run_folder(), b.run_folder()])

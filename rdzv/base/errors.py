@@ -21,6 +21,13 @@ class Diverged(RdzvError):
     """The training has turned to NaN. Every worker raises it at the same step."""
 
 
+def diverged(what: str) -> Diverged:
+    return Diverged(
+        f"{what} No checkpoint holds that step.\n"
+        "Try a lower learning rate, a warm-up or gradient clipping, and check the data for NaN."
+    )
+
+
 class NotPaired(RdzvError):
     """The coordinator does not know this machine, and no right code was given."""
 

@@ -1,5 +1,7 @@
-"""Telling the others of work that lasts, so that they can judge whether it hangs. It goes through etcd, as peers
-may be unable to reach each other."""
+"""Telling the others of work that lasts, so that they can judge whether it hangs.
+
+It goes through etcd, as peers may be unable to reach each other.
+"""
 
 import json
 import threading
@@ -15,16 +17,16 @@ from rdzv.membership.session import Session
 INTERVAL_SECONDS = 0.5
 
 
-class Hangs:
+class Activities:
     def __init__(self, session: Session, watchdog: Watchdog) -> None:
         self._session = session
         self._watchdog = watchdog
         self._closed = threading.Event()
         start_thread(self._keep_telling, "rdzv-activity")
 
-    def is_hung(self, member_id: str) -> bool:
+    def of(self, member_id: str) -> Activity | None:
         entry = self._session.mirror.entry(activity_key(member_id))
-        return bool(entry and self._watchdog.is_hung(Activity(*json.loads(entry.value))))
+        return Activity(*json.loads(entry.value)) if entry else None
 
     def close(self) -> None:
         self._closed.set()

@@ -2,7 +2,7 @@
 
 import threading
 
-from rdzv.base.errors import GenerationBroken, Unreachable
+from rdzv.base.errors import Unreachable
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.client.hub import Hub
@@ -24,11 +24,6 @@ class HubWatch:
         self.is_needed = True
         if trouble := self._trouble():
             self._session.update(aside=trouble)
-        self.check()
-
-    def check(self) -> None:
-        if self._session.member.aside:
-            raise GenerationBroken("this worker cannot reach the relay")
 
     def close(self) -> None:
         self._closed.set()

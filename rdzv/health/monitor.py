@@ -1,4 +1,4 @@
-"""Judging the peers that a worker waits for."""
+"""Gathering what a worker can know of the peers that it waits for, and acting on the verdict."""
 
 import threading
 import time
@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from rdzv.base.errors import GenerationBroken
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
-from rdzv.health.activity import Hangs
+from rdzv.health.activity import Activities
 from rdzv.health.causes import probe_endpoint
 from rdzv.health.probe_server import Failure
 from rdzv.health.prober import Finding, Prober, Target
+from rdzv.health.verdict import Evidence, PeerEvidence, is_hung, judge
+from rdzv.health.watchdog import Watchdog
 from rdzv.membership import decisions
 from rdzv.membership.records import Fault, Generation, Member
 from rdzv.membership.session import Session
@@ -20,14 +22,25 @@ REVIEW_EVERY_SECONDS = 0.25
 LEASES_OF_THE_DEAD = 3  # a peer that keeps its lease for so long after a reset has put up a firewall
 
 
-class Peers:
-    def __init__(self, session: Session, hangs: Hangs, lease_seconds: int) -> None:
+class Monitor:
+    def __init__(
+        self,
+        session: Session,
+        watchdog: Watchdog,
+        lease_seconds: int,
+        *,
+        run_has_ended: Callable[[], bool],
+        is_leaving: Callable[[], bool],
+    ) -> None:
         self._session = session
-        self._hangs = hangs
+        self._watchdog = watchdog
+        self._activities = Activities(session, watchdog)
+        self._run_has_ended = run_has_ended
+        self._is_leaving = is_leaving
         self._lease_seconds = lease_seconds
         self._prober = Prober()
         self._absent_at: dict[str, float] = {}
-        self._unforgiven_until = 0.0
+        self._backoff_until = 0.0
         self._closed = threading.Event()
         start_thread(self._keep_reviewing, "rdzv-review")
 
@@ -48,47 +61,64 @@ class Peers:
         return bool(peer and self._prober.answers(self._target(peer)))
 
     def check(self, generation: Generation, members: Sequence[Member], waited_seconds: float, is_direct: bool) -> None:
-        """Raise if one of the members will not come. Unless the group `is_direct`, they need not reach each other."""
-        if waited_seconds < timeouts.probe_after:
-            return
-        view, me = self._session.view, self._session.member
-        for member in members:
-            if (me if member.id == me.id else view.members.get(member.id, member)).address != member.address:
-                raise GenerationBroken(f"{member.name} has a new address")
-        lapsed = decisions.lapsed(view, generation)
-        for peer in self._others(members):
-            if self._hangs.is_hung(peer.id):
-                self.blame([peer.id], "hung")
-                raise GenerationBroken(f"{peer.name} hangs in its own code")
-            finding = self._probe(peer, time.monotonic() - waited_seconds if is_direct else None)
-            state = finding.state if finding else None
-            if state == "gone":
-                self.blame([peer.id], "gone")
-                raise GenerationBroken(f"{peer.name} is gone")
-            if state == "unreachable" and is_direct:
-                raise GenerationBroken(f"{peer.name} cannot be reached")
-            if peer.id in lapsed and (state == "silent" if is_direct else self._leases_count):
-                raise GenerationBroken(f"{peer.name} has gone silent")
-            if finding and finding.abandoned == generation.id:
-                raise GenerationBroken(f"{peer.name} lost a peer")
+        """Called again and again while this worker waits for its peers. Raises if the wait cannot end well."""
+        if verdict := judge(self._evidence(generation, members, waited_seconds, is_direct)):
+            for member_id, fault in verdict.blames.items():
+                self.blame([member_id], fault)
+            raise GenerationBroken(verdict.reason)
 
     def blame(self, member_ids: Iterable[str], fault: Fault) -> None:
         self._session.update(blames={**self._session.member.blames, **dict.fromkeys(member_ids, fault)})
 
-    def blame_across_the_door(self, growth: Generation) -> None:
+    def back_off_newcomers(self, scale_up: Generation) -> None:
         """Gloo failed though probes pass. The newcomers then wait a while, so that the rest can train."""
-        is_new = self._session.member.id in growth.newcomers
-        if others := [id_ for id_ in growth.members if (id_ in growth.newcomers) != is_new]:
-            self._unforgiven_until = time.monotonic() + timeouts.backoff
+        is_new = self._session.member.id in scale_up.newcomers
+        if others := [id_ for id_ in scale_up.members if (id_ in scale_up.newcomers) != is_new]:
+            self._backoff_until = time.monotonic() + timeouts.backoff
             self.blame(set(others) - self._session.member.blames.keys(), "unreachable")
 
     def close(self) -> None:
         self._closed.set()
         self._prober.close()
+        self._activities.close()
 
     @property
     def _leases_count(self) -> bool:
         return self._session.steady_seconds > self._lease_seconds
+
+    def _evidence(
+        self, generation: Generation, members: Sequence[Member], waited_seconds: float, is_direct: bool
+    ) -> Evidence:
+        session, view = self._session, self._session.view
+        peers, moved = [], None
+        if waited_seconds >= timeouts.probe_after:
+            since = time.monotonic() - waited_seconds if is_direct else None
+            peers = [self._evidence_on(peer, generation, since) for peer in self._others(members)]
+            now = view.members | {session.member.id: session.member}
+            moved = next((each.name for each in members if now.get(each.id, each).address != each.address), None)
+        return Evidence(
+            waited_seconds,
+            peers,
+            self._watchdog.history,
+            is_direct=is_direct,
+            is_replaced=self._run_has_ended() or decisions.is_replaced(view, generation),
+            is_leaving=self._is_leaving(),
+            moved=moved,
+            coordinator_silent_seconds=session.troubled_seconds,
+            relay_is_unreachable=bool(session.member.aside),
+            leases_count=self._leases_count,
+        )
+
+    def _evidence_on(self, peer: Member, generation: Generation, since: float | None) -> PeerEvidence:
+        finding = self._probe(peer, since)
+        return PeerEvidence(
+            peer.id,
+            peer.name,
+            probe=finding.state if finding else None,
+            activity=self._activities.of(peer.id),
+            lease_has_lapsed=peer.id not in self._session.view.members,
+            has_given_up=finding is not None and finding.abandoned == generation.id,
+        )
 
     def _others(self, members: Iterable[Member]) -> list[Member]:
         return [member for member in members if member.id != self._session.member.id]
@@ -101,8 +131,8 @@ class Peers:
 
     def _target(self, peer: Member) -> Target:
         me = self._session.member
-        door = probe_endpoint(peer, me, self._session.mirror.etcd.endpoint.host)
-        return Target(peer.id, door, peer.node, door._replace(port=peer.node_port), me.address)
+        endpoint = probe_endpoint(peer, me, self._session.mirror.etcd.endpoint.host)
+        return Target(peer.id, endpoint, peer.node, endpoint._replace(port=peer.node_port), me.address)
 
     def _keep_reviewing(self) -> None:
         """Keep probing the peers in doubt, and take a blame back once its peer has left, or can return."""
@@ -126,7 +156,7 @@ class Peers:
 
     def _holds(self, member_id: str, fault: Fault) -> bool:
         if fault == "hung":
-            return self._hangs.is_hung(member_id)
+            return is_hung(self._activities.of(member_id), self._watchdog.history)
         if fault == "gone":
             return member_id in self._prober.died_at
-        return not self.answers(member_id) or time.monotonic() < self._unforgiven_until
+        return not self.answers(member_id) or time.monotonic() < self._backoff_until

@@ -7,12 +7,13 @@ coordinator is away. A death shows at once, on the idle connection that is kept 
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from rdzv.base.addresses import Endpoint
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.health.probe_server import Failure, IdleConnection, Reply, probe
+from rdzv.health.verdict import ProbeResult
 
 
 class Target(NamedTuple):
@@ -27,7 +28,7 @@ class Target(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    state: Literal["well", "gone", "silent", "unreachable"]
+    state: ProbeResult
     target: Target
     asked_at: float
     failure: Failure | None = None
@@ -80,7 +81,7 @@ class Prober:
         else:
             time.sleep(max(0, asked_at + timeout - time.monotonic()))  # "no route" must not count faster
             gave_up = silences + 1 >= len(timeouts.probes)
-            state: Literal["unreachable", "silent"] = "unreachable" if gave_up else "silent"
+            state: ProbeResult = "unreachable" if gave_up else "silent"
             finding = Finding(state, target, asked_at, reply.failure, silences=silences + 1)
         self.latest[target.id] = finding
         time.sleep(max(0, asked_at + timeouts.probe_interval - time.monotonic()))

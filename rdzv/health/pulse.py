@@ -7,12 +7,15 @@ import secrets
 import sys
 import tempfile
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 TICK_SECONDS = 0.25
 _NAME = "rdzv-pulses"
 
-Work = Literal["setting up", "training", "waiting for its device", "updating", "evaluating", "reporting"]
+Work = Literal[
+    "setting up", "training", "waiting for its device", "updating", "evaluating", "reporting", "waiting for a library"
+]
+IN_LIBRARY: Final = "waiting for a library"
 
 
 class Activity(NamedTuple):

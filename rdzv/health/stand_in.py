@@ -1,7 +1,7 @@
 """torchrun gives the signs of life that a worker cannot give while one call holds its GIL.
 
-It renews the lease of each worker whose process runs, names those workers at its own door, and times such a call, so
-that one that never ends is a hang like any other. A frozen or unplugged node falls silent as a whole.
+It renews the lease of each worker whose process runs, and names those workers at its own probe server. It also times
+such a call, so that one that never ends is a hang like any other. A frozen or unplugged node falls silent as a whole.
 """
 
 import json
@@ -14,7 +14,7 @@ from rdzv.base.errors import RdzvError
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.health.pulse import TICK_SECONDS, Pulse, Pulses, activity_key
-from rdzv.health.watchdog import DEADLINES_BEFORE_EXIT
+from rdzv.health.verdict import judge_own_work
 from rdzv.membership.session import BEATS_PER_LEASE, Session
 
 _NOT_RUNNING = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
@@ -48,21 +48,22 @@ class StandIn:
 
     def _judge(self, rank: int, worker: "_Worker") -> None:
         """As the worker's watchdog would, if it could run."""
-        work, seconds, deadline, _ = worker.pulse.activity
-        if seconds <= deadline:
-            return
-        if not worker.was_named:
+        activity, last = worker.pulse.activity, self._session.mirror.view("workers").generation
+        state = judge_own_work(
+            activity,
+            was_dropped=last is not None and (worker.id not in last.members or last.state != "open"),
+            run_has_ended=last is not None and last.state == "finished",
+        )
+        if state != "well" and not worker.was_named:
             worker.was_named = True
             say(
-                f"Worker {rank} has been {work or 'busy'} for {seconds:.0f} s, far longer than usual, and is in one "
-                f"call that holds Python's GIL. `py-spy dump --pid {worker.process.pid}` shows where."
+                f"Worker {rank} has been {activity.work or 'busy'} for {activity.seconds:.0f} s, "
+                "far longer than usual, and is in one call that holds Python's GIL. "
+                f"`py-spy dump --pid {worker.process.pid}` shows where."
             )
-        last = self._session.mirror.view("workers").generation
-        if last and (worker.id not in last.members or last.state != "open"):
-            has_ended = last.state == "finished"
-            if has_ended or seconds > DEADLINES_BEFORE_EXIT * deadline:
-                say(f"Ending worker {rank}. The others went on without it.")
-                worker.process.kill()
+        if state == "hopeless":
+            say(f"Ending worker {rank}. The others went on without it.")
+            worker.process.kill()
 
     def _keep_renewing(self) -> None:
         """Also while a worker ticks: a run of short calls can starve its heartbeat as one long call does."""

@@ -1,4 +1,4 @@
-"""Notices when the user's code takes far longer than it ever has."""
+"""Timing a worker's own code, and acting when `verdict` finds that it has taken far too long."""
 
 import os
 import sys
@@ -11,13 +11,12 @@ from types import FrameType
 from rdzv.base.console import current_console, say
 from rdzv.base.failures import Failure
 from rdzv.base.threads import start_thread
-from rdzv.base.timeouts import timeouts
-from rdzv.health.pulse import TICK_SECONDS, Activity, Pulse, Work
+from rdzv.health import verdict
+from rdzv.health.pulse import IN_LIBRARY, TICK_SECONDS, Activity, Pulse, Work
+from rdzv.health.verdict import Durations
 from rdzv.torch_private import is_compiling
 
-SLACK = 10  # times the longest seen
 COMPILER_SLACK = 60  # torch.compile starts over at any step that brings a new shape
-DEADLINES_BEFORE_EXIT = 6
 
 
 class Watchdog:
@@ -32,9 +31,10 @@ class Watchdog:
         self._thread_id = threading.get_ident()
         self._work: Work | None = None
         self._pulse = Pulse()
-        self._told = False
-        self._first: dict[Work, float] = {}
-        self._longest: dict[Work, float] = {}
+        self._on_overdue: Callable[[], None] = self._say_where
+        self._has_acted = False
+        self.history: dict[Work, Durations] = {}
+        self._longest_in_first_time: dict[Work, float] = {}  # pauses can split a first time into pieces
         self._closed = threading.Event()
         start_thread(self._keep_watching, "rdzv-watchdog")
 
@@ -47,81 +47,99 @@ class Watchdog:
 
     def begin(self, work: Work | None) -> None:
         """None: the user's code is not running."""
-        self._work, self._told, pulse = work, False, self._pulse
+        pulse = self._pulse
         pulse.ticked_seconds, pulse.held_before, pulse.tick_seconds = 0, pulse.held_seconds, TICK_SECONDS
-        pulse.work, pulse.is_first_time = (work or "").encode(), work not in self._first
-        pulse.deadline = self._deadline() if work else timeouts.hang_first_time_with_peer
+        pulse.work, pulse.is_first_time = (work or "").encode(), work not in self.history
+        pulse.deadline = verdict.deadline(work, self.history)
+        self._work, self._has_acted = work, False
 
     def made_progress(self) -> None:
         """One piece of the present work is done, which teaches how long such pieces take."""
         if work := self._work:
-            if work in self._first:
-                self._longest[work] = max(self._longest.get(work, 0), self._seconds)
-            self._first.setdefault(work, self._seconds)
+            if work in self.history:
+                self._learn_longest(work)
+            else:
+                self.history[work] = Durations(self._pulse.seconds, self._longest_in_first_time.pop(work, None))
             self.begin(work)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """While the user's code waits for other workers."""
-        if work := self._work:
-            self._longest[work] = max(self._longest.get(work, 0), self._seconds)
-        self.begin(None)
-        try:
+        with self._interrupted_by(None):
             yield
-        finally:
-            self.begin(work)
 
-    @property
-    def is_overdue(self) -> bool:
-        return self._seconds > self._deadline()
+    @contextmanager
+    def watching_library(self, on_hang: Callable[[], None], first_time: bool) -> Iterator[None]:
+        """While the user's code waits for a library, which `on_hang` can end."""
+        if first_time:
+            self.history.pop(IN_LIBRARY, None)
+        with self._interrupted_by(IN_LIBRARY):
+            self._on_overdue = on_hang
+            try:
+                yield
+            finally:
+                self._on_overdue = self._say_where
+            self._learn_longest(IN_LIBRARY)  # a first time counts too, as the next call may be a trivial one
+            self.made_progress()
 
     def activity(self) -> Activity:
-        return Activity(self._work, self._seconds, self._deadline(), self._work not in self._first)
-
-    def is_hung(self, peer: Activity) -> bool:
-        """A peer that does something for the first time has learnt no deadline, so our first time sets it."""
-        if peer.is_first_time and peer.work in self._first:
-            return peer.seconds > max(timeouts.hang_first_time_with_peer, SLACK * self._first[peer.work])
-        return peer.seconds > peer.deadline
+        work = self._work
+        seconds = self._pulse.seconds if work else 0.0
+        return Activity(work, seconds, verdict.deadline(work, self.history), work not in self.history)
 
     def close(self) -> None:
         self._closed.set()
         self._pulse.pid = 0
 
-    @property
-    def _seconds(self) -> float:
-        return self._pulse.seconds if self._work else 0.0
+    @contextmanager
+    def _interrupted_by(self, other: Work | None) -> Iterator[None]:
+        if work := self._work:
+            self._learn_longest(work)
+        self.begin(other)
+        try:
+            yield
+        finally:
+            self.begin(work)
 
-    def _deadline(self) -> float:
-        work = self._work
-        if work not in self._first:
-            return timeouts.hang_first_time
-        # Setting up comes again hours later, when what it reads has left the caches.
-        shortest = timeouts.hang_first_time_with_peer if work == "setting up" else timeouts.hang
-        return max(shortest, SLACK * self._longest.get(work, self._first[work]))
+    def _learn_longest(self, work: Work) -> None:
+        seconds = self._pulse.seconds
+        if durations := self.history.get(work):
+            self.history[work] = durations._replace(longest=max(durations.longest or 0, seconds))
+        else:
+            self._longest_in_first_time[work] = max(self._longest_in_first_time.get(work, 0), seconds)
 
     def _keep_watching(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
-            pulse = self._pulse
-            pulse.ticks += 1
-            if self._work:
-                pulse.tick_seconds = TICK_SECONDS / (COMPILER_SLACK if is_compiling(self._frame()) else 1)
-                pulse.ticked_seconds += pulse.tick_seconds
-            else:  # a wait for peers may last, so then only one unbroken hold of the GIL counts
-                pulse.held_before = pulse.held_seconds
-            if not self.is_overdue:
+            self._tick()
+            if (activity := self.activity()).work is None:
                 continue
-            if not self._told:
-                self._told, current_console.get().muted = True, False
-                say(self._describe())
-            hopeless = self._was_dropped() and self._seconds > DEADLINES_BEFORE_EXIT * self._deadline()
-            if hopeless or self._run_has_ended():
+            state = verdict.judge_own_work(
+                activity, was_dropped=self._was_dropped(), run_has_ended=self._run_has_ended()
+            )
+            if state != "well" and not self._has_acted:
+                self._has_acted = True
+                self._on_overdue()
+            if state == "hopeless":
                 Failure(f"{self._describe()}\nThe others went on without it.", restart_may_help=True).report()
                 os._exit(1)  # the training thread is stuck, so nothing gentler can work
+
+    def _tick(self) -> None:
+        pulse = self._pulse
+        pulse.ticks += 1
+        if self._work:
+            pulse.tick_seconds = TICK_SECONDS / (COMPILER_SLACK if is_compiling(self._frame()) else 1)
+            pulse.ticked_seconds += pulse.tick_seconds
+        else:  # a wait for peers may last, so then only one unbroken hold of the GIL counts
+            pulse.held_before = pulse.held_seconds
+
+    def _say_where(self) -> None:
+        current_console.get().muted = False
+        say(self._describe())
 
     def _frame(self) -> FrameType | None:
         return sys._current_frames().get(self._thread_id)
 
     def _describe(self) -> str:
+        work, seconds, _, _ = self.activity()
         stack = "".join(traceback.format_stack(self._frame(), limit=6)).rstrip()
-        return f"This worker has been {self._work} for {self._seconds:.0f} s, far longer than usual. It is at:\n{stack}"
+        return f"This worker has been {work} for {seconds:.0f} s, far longer than usual. It is at:\n{stack}"

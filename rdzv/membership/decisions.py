@@ -77,8 +77,8 @@ def seat(view: View) -> Seating:
             left_out[member.id] = Wait(member.aside)
     members = [member for member in members if member.id not in left_out]
 
-    while quarrel := _worst_quarrel(members):
-        member, others = quarrel
+    while conflict := _worst_conflict(members):
+        member, others = conflict
         members.remove(member)
         left_out[member.id] = Wait(
             f"This node and {', '.join(sorted({other.name for other in others}))} cannot work together, so the "
@@ -93,8 +93,8 @@ def seat(view: View) -> Seating:
     return Seating(senior, [member for member in members if member.node in nodes], left_out)
 
 
-def _worst_quarrel(members: list[Member]) -> tuple[Member, list[Member]] | None:
-    """Who must go first: one seen dead or hung, else the one in most quarrels, else the most junior."""
+def _worst_conflict(members: list[Member]) -> tuple[Member, list[Member]] | None:
+    """Who must go first: one seen dead or hung, else the one in most conflicts, else the most junior."""
     if not any(member.blames for member in members):
         return None
     ranked = []

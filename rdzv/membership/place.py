@@ -30,15 +30,15 @@ def this_system() -> System:
     return "Windows" if sys.platform == "win32" else "macOS"
 
 
-def locate(address: str, greeting: HubInfo | None) -> Place:
-    """Without a hub's greeting, nothing shows that an address is translated."""
+def locate(address: str, hub: HubInfo | None) -> Place:
+    """Without a hub, nothing shows that an address is translated."""
     route: Route = "plain"
-    if greeting and greeting.machine == machine_id():
+    if hub and hub.machine == machine_id():
         route = "on the coordinator"
-    elif greeting and greeting.seen_as != address and os.environ.get("RDZV_ADDRESS"):
+    elif hub and hub.seen_as != address and os.environ.get("RDZV_ADDRESS"):
         route = "set by hand"
-    elif greeting and is_loopback(address):
+    elif hub and is_loopback(address):
         route = "tunnel"
-    elif greeting and greeting.seen_as != address:
+    elif hub and hub.seen_as != address:
         route = "translated"
     return Place(system=this_system(), route=route)

@@ -21,8 +21,8 @@ class Member(BaseModel, frozen=True):
     node: str
     name: Annotated[str, AfterValidator(plain_name)]
     address: Annotated[str, AfterValidator(lambda text: str(ip_address(text)))]
-    port: int = Field(default=0, ge=0, le=65535)  # of its door
-    node_port: int = Field(default=0, ge=0, le=65535)  # of the door at which a worker's torchrun answers for it
+    port: int = Field(default=0, ge=0, le=65535)  # of its probe server
+    node_port: int = Field(default=0, ge=0, le=65535)  # of its torchrun's probe server, which can answer for it
     place: Place = Place()
     min_nodes: int = 1
     max_nodes: int = 1

@@ -95,7 +95,7 @@ class Session:
             self.mirror.wait_for_change(POLL_SECONDS)
         return None
 
-    def grow(self, present: Generation, give_up: Callable[[], bool]) -> Generation | None:
+    def scale_up(self, present: Generation, give_up: Callable[[], bool]) -> Generation | None:
         """Agree on a successor that lets newcomers in, without ending `present`. None if there is no call for one."""
         while not give_up():
             view = self.view

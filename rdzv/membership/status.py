@@ -73,22 +73,22 @@ def keep_reporting(session: Session, read: Callable[[], NodeReport | WorkerRepor
                     )
             session.closed.wait(INTERVAL_SECONDS if session.lease else POLL_SECONDS)
 
-    start_thread(run, "rdzv-beacon")
+    start_thread(run, "rdzv-report")
 
 
 @contextmanager
 def reporting_departure(
     etcd: Etcd, member_id: str, read: Callable[[], WorkerReport], is_ordered: bool
 ) -> Iterator[None]:
-    """A worker closes its session before it saves. This beacon covers that time, and outlives it for `rdzv stop`."""
+    """A worker closes its session before it saves. This report covers that time, and outlives it for `rdzv stop`."""
     key, left = f"{PREFIX}{member_id}/departure", threading.Event()
 
     def show(is_leaving: bool) -> None:
-        beacon = read().model_copy(update={"is_leaving": is_leaving})
+        report = read().model_copy(update={"is_leaving": is_leaving})
         with suppress(RdzvError):
             etcd.put(
                 key,
-                beacon.model_dump_json().encode(),
+                report.model_dump_json().encode(),
                 etcd.grant(timeouts.leaver_lease if is_leaving else timeouts.stopped_lease),
             )
 

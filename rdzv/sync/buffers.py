@@ -16,35 +16,55 @@ class _Guess(NamedTuple):
     indices: frozenset[int]
 
 
-class Buffers:
-    """The same ones change at every step, so they leave with the gradients, on the guess that they will again."""
+class BufferBackup:
+    """The model's buffers as they were when the step began, so that a failed step can be undone."""
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._group = group
-        # Sparse ones, such as a graph's edges, are taken to be constant.
-        dense = {name for name, buffer in model.named_buffers() if buffer.layout == torch.strided}
-        self._names = sorted(dense & model.state_dict().keys())
-        self._before: dict[str, torch.Tensor] = {}
-        self._guess: _Guess | None = None
-        self._packed: PackedTensors | None = None
+        # Sparse ones, such as a graph's edges, are taken to be constant. Meta ones are on another worker.
+        dense = {name for name, each in model.named_buffers() if each.layout == torch.strided and not each.is_meta}
+        self.names = sorted(dense & model.state_dict().keys()) if dense else []
+        self.before: dict[str, torch.Tensor] = {}
+
+    def live(self) -> dict[str, torch.Tensor]:
+        return {name: self._model.get_buffer(name) for name in self.names}
 
     def remember(self) -> None:
-        self._before = {name: self._model.get_buffer(name).detach().clone() for name in self._names}
+        self.before = {name: buffer.detach().clone() for name, buffer in self.live().items()}
+
+    def roll_back(self) -> None:
+        self.assign(self.before)
+
+    @torch.no_grad()
+    def assign(self, values: dict[str, torch.Tensor]) -> None:
+        for name, value in values.items():
+            buffer = self._model.get_buffer(name)
+            if buffer.shape != value.shape:
+                buffer.resize_(value.shape)
+            buffer.copy_(value)
+
+
+class BufferSync:
+    """The same ones change at every step, so they leave with the gradients, on the guess that they will again."""
+
+    def __init__(self, backup: BufferBackup, group: Group) -> None:
+        self._backup = backup
+        self._group = group
+        self._names = backup.names
+        self._guess: _Guess | None = None
+        self._packed: PackedTensors | None = None
 
     def send(self) -> tuple[str, bool]:
         """Gives what to tell the others: which buffers have changed, as a mask, and whether any has a new shape."""
         if self._group.size == 1:
             return "0", False
-        now = {name: self._model.get_buffer(name) for name in self._names}
-        alike = {name: now[name].shape == then.shape for name, then in self._before.items()}
-        differ = [
-            (now[name] != then).any() if alike[name] else torch.tensor(True) for name, then in self._before.items()
-        ]
+        now, before = self._backup.live(), self._backup.before
+        alike = {name: now[name].shape == then.shape for name, then in before.items()}
+        differ = [(now[name] != then).any() if alike[name] else torch.tensor(True) for name, then in before.items()]
         mask = sum(differs << index for index, differs in enumerate(read_numbers(differ)))
         if self._guess:
             names = [self._names[index] for index in sorted(self._guess.indices)]
-            self._packed = PackedTensors({name: (now if alike[name] else self._before)[name] for name in names})
+            self._packed = PackedTensors({name: (now if alike[name] else before)[name] for name in names})
             self._packed.start(self._group, self._guess.source)
         return f"{mask:x}", not all(alike.values())
 
@@ -59,18 +79,10 @@ class Buffers:
         if guess and packed and changed <= guess.indices and weights[guess.source] and not is_reshaped:
             source, values = guess.source, packed.open()
         else:
-            own = {name: self._model.get_buffer(name) for name in map(self._names.__getitem__, sorted(changed))}
+            now = self._backup.live()
+            own = {name: now[name] for index, name in enumerate(self._names) if index in changed}
             source = busiest
             values, _ = broadcast_tensors(self._group, source, own if self._group.rank == source else None)
         if self._group.rank != source:
-            self._set(values)
+            self._backup.assign(values)
         self._guess = _Guess(busiest, changed | (guess.indices if guess else frozenset()))
-
-    def roll_back(self) -> None:
-        self._set(self._before)
-
-    @torch.no_grad()
-    def _set(self, values: dict[str, torch.Tensor]) -> None:
-        for name, value in values.items():
-            buffer = self._model.get_buffer(name)
-            (buffer if buffer.shape == value.shape else buffer.resize_(value.shape)).copy_(value)

@@ -18,7 +18,7 @@ class _Commit(NamedTuple):
 
 class WorkerStatus:
     def __init__(self, run: str, steps: int) -> None:
-        self._run = run
+        self.run = run
         self._steps = steps
         self._recent: deque[_Commit] = deque(maxlen=STEPS_AVERAGED)
         self._loss: float | None = None
@@ -40,14 +40,14 @@ class WorkerStatus:
         self._step, self._loss = step, loss
         self._recent.append(_Commit(time.monotonic(), own_weight, weight))
 
-    def beacon(self, node: str) -> WorkerReport:
+    def report(self, node: str) -> WorkerReport:
         """Safe from any thread."""
         recent = self._recent.copy()
         seconds = recent[-1].time - recent.popleft().time if recent else 0
         own = sum(each.own_weight for each in recent)
         return WorkerReport(
             node=node,
-            run=self._run,
+            run=self.run,
             step=self._step,
             steps=self._steps,
             loss=self._loss,

@@ -53,7 +53,7 @@ class Step:
         loss_scale: float,
         on_progress: Callable[[], None],
         during_last_backward: Callable[[], AbstractContextManager[None]],
-        on_commit: Callable[[Tally], dict[str, float] | None],
+        on_commit: Callable[[Tally], bool],
     ) -> None:
         self.number = number
         """Counts from 1. An evaluation has the number of the step that it follows."""
@@ -95,6 +95,4 @@ class Step:
 
     def commit(self) -> bool:
         """Combine all workers' results. True: the mean gradients are in place. False: the step will come again."""
-        metrics = self._on_commit(self._tally)
-        self.metrics = metrics or {}
-        return metrics is not None
+        return self._on_commit(self._tally)

@@ -3,9 +3,9 @@
 import gc
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,36 +20,32 @@ from rdzv.group.base import Group
 from rdzv.group.bridge import lent_to_torch
 from rdzv.group.waiting import interruptibly
 from rdzv.membership.session import new_id
-from rdzv.sync.speed.balance import Pace, Share
-from rdzv.worker.checkpoints.part_archive import PartArchive
+from rdzv.worker.checkpoints.manager import CheckpointManager
 from rdzv.worker.checkpoints.shards import Shards
-from rdzv.worker.replica_reducer import Outcome, StepFlags
+from rdzv.worker.reducers.sharded import ShardedReducer
+from rdzv.worker.reports import Outcome, StepFlags
 from rdzv.worker.settings import Settings
-from rdzv.worker.step import Step, Tally
-from rdzv.worker.team_reducer import ShardedSteps
-from rdzv.worker.worker import Participant
+from rdzv.worker.step import Step
+from rdzv.worker.step_machine import StepMachine
+from rdzv.worker.worker import Worker
 
 LOOK_FOR_NEWCOMERS_SECONDS = 0.25
 
 Result = TypeVar("Result")
 
 
-class Team(Participant):
-    """When a worker comes or goes, the job is divided anew, and goes on from the last checkpoint."""
-
-    _archive_type = PartArchive
+class Team(Worker):
+    """When a worker comes or goes, the job is shared out anew, and goes on from the last checkpoint."""
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device, *, keeps_best: bool = True) -> None:
         """Of `model`, only the names, shapes and types of the parameters are read."""
-        super().__init__(settings, model, device)
+        super().__init__(settings, model, device, cluster=None)
         self._keeps_best = keeps_best
         self._checkpoint: Manifest | None = None
-        self._reached = Position()
         self._resumes_from = 0
         self._has_worked = False
-        self._steps: ShardedSteps | None = None
+        self._reducer: ShardedReducer | None = None
         self._shards: Shards | None = None
-        self._outcome: Outcome | None = None  # of the present step, once it is committed
         self._generation_is_over = False
         self._has_successor = False  # a group with newcomers, which has formed behind the present one
 
@@ -77,9 +73,15 @@ class Team(Participant):
         with self._watchdog.paused():
             return self._present.gather(value)
 
-    def wait_for(self, call: Callable[[], Result]) -> Result:
-        """For a call that waits for other workers by means of its own. If one is lost, it is left to itself."""
-        with self._watchdog.paused():
+    def wait_for(
+        self, call: Callable[[], Result], *, on_hang: Callable[[], None] | None = None, first_time: bool = False
+    ) -> Result:
+        """For a call that waits for other workers by means of its own. If one is lost, it is left to itself.
+
+        `on_hang` is called, on another thread, if the call takes far longer than those before it, and should end it.
+        A call marked `first_time` gets half an hour, and the watchdog learns anew from it.
+        """
+        with self._watchdog.watching_library(on_hang, first_time) if on_hang else self._watchdog.paused():
             return interruptibly(call, self._present.check)
 
     def regroup(self, reason: str) -> NoReturn:
@@ -93,7 +95,7 @@ class Team(Participant):
             if self._leave:
                 raise self._leave.exit()
             if self._cluster.has_ended():
-                self._go_to(self._archive.newest_whole())
+                self._go_to(self._checkpoints.newest_shared())
                 break
             next_group = self._cluster.take_successor if self._has_successor else self._cluster.next_group
             self._has_successor = False
@@ -101,7 +103,7 @@ class Team(Participant):
                 self._group = next_group()
                 goes_on = not self._group or self._work_in(self._group, job)
             self._leave_group()
-            self._shards = self._steps = None
+            self._shards = self._reducer = None
             gc.collect()  # the old shards lie in reference cycles, and the new ones need their room
         if self._is_stored or self._cluster.has_ended():
             if not self._storage.deliver(give_up=self._leave.is_urgent):
@@ -113,17 +115,24 @@ class Team(Participant):
 
         `same_samples`: all workers compute one and the same loss, as under tensor parallel, so it counts once.
         """
-        self._end_work()
+        self._watchdog.made_progress()  # with setting up
+        self._watchdog.begin(None)
         shards = self._shards = Shards(state)
         shards.capture()  # what cannot be saved is better found now than after an hour
         self._load(shards)
-        self._steps = ShardedSteps(shards, self._present, self._settings.loss_scaling, same_samples)
-        return self._each_step(self._steps)
+        self._reducer = ShardedReducer(
+            shards,
+            self._present,
+            self._watchdog,
+            wants_loss_scale=self._settings.loss_scaling,
+            same_samples=same_samples,
+        )
+        return self._each_step(self._step_machine(self._reducer))
 
     def clip_gradients(self, most_norm: float) -> None:
         """After a commit: bring the norm of all workers' gradients together down to this."""
-        assert self._steps
-        self._steps.clip(most_norm)
+        assert self._reducer
+        self._reducer.clip(most_norm)
 
     def wait_for_more(self, reason: str) -> None:
         """In place of `steps`, on every worker, when these are too few for the job."""
@@ -131,13 +140,9 @@ class Team(Participant):
         if not self._cluster.has_room(self.nodes):
             raise RdzvError(reason)
         waiting = Waiting(quiet_seconds=0)
-        while not self._moves_on(Outcome(None, list(map(StepFlags, self.gather(self._news()))), [])):
+        while not self._moves_on(Outcome([StepFlags(each) for each in self.gather(self._own_flags())])):
             waiting.because(f"{reason}\nWaiting for more nodes.")
             time.sleep(LOOK_FOR_NEWCOMERS_SECONDS)
-
-    @property
-    def _position(self) -> Position:
-        return self._reached
 
     @property
     def _step_held(self) -> int:
@@ -150,12 +155,12 @@ class Team(Participant):
         return self._group
 
     @property
-    def _archive(self) -> PartArchive:
-        return cast(PartArchive, self._storage.archive)
+    def _checkpoints(self) -> CheckpointManager:
+        return self._storage.checkpoints
 
     @property
     def _is_stored(self) -> bool:
-        return self._checkpoint is not None and self._is_final(self._checkpoint.position)
+        return self._checkpoint is not None and self._progress.ends_run(self._checkpoint.position)
 
     def _open(self, opened: ExitStack) -> None:
         # A collection stops the threads that show this worker to be alive. Were each regroup's to go through all of
@@ -166,7 +171,7 @@ class Team(Participant):
         super()._open(opened)
 
     def _look_for_checkpoint(self) -> None:
-        found = self._archive.find()
+        found = self._checkpoints.find()
         self._go_to(found.manifest if found else None)
 
     def _save_before_leaving(self, error: BaseException | None) -> int:
@@ -177,8 +182,9 @@ class Team(Participant):
         """A part alone is not worth saving."""
 
     def _go_to(self, checkpoint: Manifest | None) -> None:
-        self._checkpoint, self._reached = checkpoint, checkpoint.position if checkpoint else Position()
-        self._storage.saved, self._resumes_from = self._reached.order, self._reached.step
+        position = checkpoint.position if checkpoint else Position()
+        self._checkpoint, self._progress.position = checkpoint, position
+        self._storage.saved, self._resumes_from = position.order, position.step
 
     def _work_in(self, group: Group, job: Callable[["Team"], None]) -> bool:
         """Whether there is work for another generation."""
@@ -202,98 +208,70 @@ class Team(Participant):
             self._resumes_from = self.steps_done
         return self._generation_is_over and not self._is_stored
 
-    def _end_work(self) -> None:
-        self._watchdog.made_progress()
-        self._watchdog.begin(None)
-
     def _save(self) -> None:
         if self._shards:
-            self._storage.save(self._shards, self._reached)
+            self._storage.save(self._shards, self._progress.position)
 
     def _meet(self, group: Group) -> None:
         """Agree on the newest whole checkpoint, once everyone's parts have arrived."""
         if not self._storage.deliver(give_up=self._leave.is_urgent):
             raise self._leave.exit()
         team = group.gather(new_id())[0]
-        newest = self._archive.newest_whole() if group.rank == 0 else None
+        newest = self._checkpoints.newest_shared() if group.rank == 0 else None
         text = group.broadcast_value(newest and newest.to_text(), source=0)
         if self.steps_done and not text:
             say("There is no whole checkpoint yet, so the run starts over.")
         self._go_to(Manifest.from_text(text) if text else None)
         if self._checkpoint and group.is_first_on_node:
-            self._archive.discard_parts_up_to(self._checkpoint)
-        self._archive.become(Part(team=team, rank=group.rank, size=group.size))
-        self._archive.hurry = False
+            self._checkpoints.discard_parts_up_to(self._checkpoint)
+        self._checkpoints.save_only(Part(team=team, rank=group.rank, size=group.size))
+        self._checkpoints.hurry = False
         self._status.joined(self.steps_done)
 
     def _load(self, shards: Shards) -> None:
         if checkpoint := self._checkpoint:
-            place = self._archive.place_of(on_hub=self._cluster.hub is not None)
+            place = self._checkpoints.place_of(on_hub=self._cluster.hub is not None)
             say(f"Resuming from step {self.steps_done}, with the checkpoint {place}.")
             try:
-                shards.read_from(partial(self._archive.read, checkpoint))
+                shards.read_from(partial(self._checkpoints.read, checkpoint))
             except Damaged as damage:
                 raise GenerationBroken(str(damage)) from damage
-            self._archive.warn_of_changed_code(checkpoint)
+            self._checkpoints.warn_of_changed_code(checkpoint)
 
-    def _each_step(self, steps: ShardedSteps) -> Iterator[Step]:
-        while not self._is_final(self._reached):
-            yield self._begin_step(steps)
-            self._end_work()
-            if (outcome := self._outcome) is None:
-                raise RdzvError("The loop must call step.commit() for each step.")
-            if self._is_final(self._reached):
+    def _each_step(self, machine: StepMachine) -> Iterator[Step]:
+        while not self._progress.is_at_end:
+            yield machine.begin()
+            outcome = machine.end()
+            if self._progress.is_at_end:
                 break
             if self._moves_on(outcome):
                 return
-            is_wanted = outcome.anyone(StepFlags.SAVE) or (self._keeps_best and self._reached.is_best)
+            is_wanted = outcome.anyone(StepFlags.SAVE) or (self._keeps_best and self._progress.position.is_best)
             # Were one worker to fall a checkpoint behind the others, no set of parts might ever be complete.
-            if is_wanted and not outcome.anyone(StepFlags.SENDING) and not self._evaluation_is_due(self._reached):
+            if is_wanted and not outcome.anyone(StepFlags.UPLOADING) and not self._progress.evaluation_is_next:
                 self._save()
         self._save()
         self._meet(self._present)
         self._generation_is_over = True
         if not self._is_stored:
-            problem = self._archive.failure or "Another worker could not store its part of the last checkpoint."
+            problem = self._checkpoints.failure or "Another worker could not store its part of the last checkpoint."
             raise RdzvError(f"{problem}\nThe same command resumes the run from the checkpoint before.")
 
-    def _begin_step(self, steps: ShardedSteps) -> Step:
-        is_evaluation = self._evaluation_is_due(self._reached)
-        self._outcome = None
-
-        def commit(tally: Tally) -> dict[str, float] | None:
-            if self._outcome:
-                raise RdzvError("Call step.commit() once for each step.")
-            self._watchdog.made_progress()
-            news = self._news() | (StepFlags.SENDING if self._archive.is_sending else StepFlags.NONE)
-            with self._watchdog.paused():
-                self._outcome = steps.end(step.number, is_evaluation, tally, news)
-            if (metrics := self._outcome.metrics) is not None:
-                self._reached = self._reached.after(metrics if is_evaluation else None)
-                weight = self._outcome.weight
-                self._record(step, metrics, weight / self.size, weight)  # whoever measured it, all have worked on it
-            return metrics
-
-        number, share = self.steps_done + (0 if is_evaluation else 1), Share(self.rank, (Pace(1),) * self.size)
-        step = Step(number, is_evaluation, share, steps.scale.value, self._watchdog.made_progress, nullcontext, commit)
-        steps.begin()
-        self._watchdog.begin("evaluating" if is_evaluation else "training")
-        return step
-
     def _moves_on(self, outcome: Outcome) -> bool:
-        """Whether the news ends this generation. If so, the next one loses no step."""
-        disbands = outcome.anyone(StepFlags.REGROUP | StepFlags.LEAVING)
-        if not (disbands or outcome.everyone(StepFlags.HAS_SUCCESSOR)):
+        """Whether the flags end this generation. If so, the next one loses no step."""
+        if not (outcome.disbands or outcome.has_successor):
             return False
         self._save()
-        self._archive.hurry = True
+        self._checkpoints.hurry = True
         is_missing = False  # a worker that stays delivers its part as the next generation meets
-        if StepFlags.LEAVING in outcome.news[self.rank]:
-            is_missing = not self._storage.deliver_before_leaving(self._leave.is_urgent) or bool(self._archive.failure)
-        if disbands:
+        if StepFlags.LEAVING in outcome.flags[self.rank]:
+            is_missing = not self._storage.deliver_before_leaving(self._leave.is_urgent) or bool(
+                self._checkpoints.failure
+            )
+        if outcome.disbands:
             with suppress(GenerationBroken):
                 if not any(self._present.gather(is_missing)):
                     self._resumes_from = self.steps_done
-                self._others_go_on = outcome.is_left_behind(self.rank)
-        self._generation_is_over, self._has_successor = True, not disbands
+                self._others_go_on = outcome.others_go_on_without(self.rank)
+        self._generation_is_over, self._has_successor = True, not outcome.disbands
         return True

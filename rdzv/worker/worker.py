@@ -1,4 +1,4 @@
-"""What a worker does in any run: enter it, record its steps, hear the news, and leave."""
+"""What Replica and Team have in common: entering a run, recording its steps, and leaving it."""
 
 import json
 import os
@@ -18,33 +18,33 @@ from rdzv.base.failures import explain_errors
 from rdzv.base.identity import digest
 from rdzv.base.paths import RunFolder
 from rdzv.client.launch import Launch
-from rdzv.formats.manifest import Position
 from rdzv.formats.metrics import HPARAMS
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
-from rdzv.worker.checkpoints.manager import CheckpointManager
 from rdzv.worker.checkpoints.storage import Storage
-from rdzv.worker.cluster.base import Cluster, Worker
+from rdzv.worker.cluster.base import Cluster, WorkerInfo
 from rdzv.worker.cluster.elastic import ElasticCluster
 from rdzv.worker.cluster.fixed import FixedCluster
-from rdzv.worker.replica_reducer import StepFlags
+from rdzv.worker.progress import Progress
+from rdzv.worker.reducers.base import Reducer
+from rdzv.worker.reports import StepFlags
 from rdzv.worker.run_identity import hyperparameters, identify, name_of_run
 from rdzv.worker.settings import Settings
 from rdzv.worker.signals import LeaveRequest
 from rdzv.worker.status import WorkerStatus
 from rdzv.worker.step import Step
+from rdzv.worker.step_machine import StepMachine
 
 
-class Participant(ABC):
-    """The common part of `Replica` and `Team`."""
-
-    _archive_type = CheckpointManager
-
-    def __init__(self, settings: Settings, model: nn.Module, device: torch.device) -> None:
+class Worker(ABC):
+    def __init__(self, settings: Settings, model: nn.Module, device: torch.device, cluster: Cluster | None) -> None:
+        """Without a `cluster`, it is that of the launcher which started this process."""
         explain_errors()
         self._settings = settings
         self._model = model
         self._device = device
+        self._given_cluster = cluster
+        self._progress = Progress(settings)
         self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
         self._others_go_on = False
@@ -57,12 +57,12 @@ class Participant(ABC):
 
     @property
     def steps_done(self) -> int:
-        return self._position.step
+        return self._progress.position.step
 
     @property
     def validation(self) -> dict[str, float]:
         """The metrics of the evaluation after the latest step, if there was one."""
-        return dict(self._position.validation or {})
+        return dict(self._progress.position.validation or {})
 
     @property
     def nodes(self) -> int:
@@ -70,7 +70,7 @@ class Participant(ABC):
 
     def log(self, tag: str, value: float | str) -> None:
         """Add a number or a text to the run's TensorBoard, at the latest committed step."""
-        self._storage.outbox.add(tag, self._position.step, value if isinstance(value, str) else float(value))
+        self._storage.outbox.add(tag, self._progress.position.step, value if isinstance(value, str) else float(value))
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -102,10 +102,6 @@ class Participant(ABC):
 
     @property
     @abstractmethod
-    def _position(self) -> Position: ...
-
-    @property
-    @abstractmethod
     def _step_held(self) -> int:
         """The step that this worker can still hand over."""
 
@@ -118,23 +114,32 @@ class Participant(ABC):
         """Gives the step from which the run would resume."""
 
     @abstractmethod
-    def _on_long_wait(self) -> None: ...
+    def _on_long_wait(self) -> None:
+        """Called again and again while this worker waits for a group."""
 
     def _open(self, opened: ExitStack) -> None:
         settings = self._settings
-        cluster = self._cluster = _find_cluster()
+        cluster = self._cluster = self._given_cluster or _launchers_cluster()
         folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
         identity = identify(settings, folder.name, self._model)
-        self._storage = Storage(folder, cluster.hub, identity, settings, self._archive_type)
+        self._storage = Storage(folder, cluster.hub, identity, settings)
         opened.callback(self._storage.close)
         self._look_for_checkpoint()
 
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
-        outcome = digest([folder.name, identity.fixed, settings.steps])
         self._status = WorkerStatus(folder.name, settings.steps)
-        parts = self._watchdog, self._status, self._leave.__bool__, self._on_long_wait
-        cluster.enter(Worker(identity, self._device, outcome, settings.sweep, *parts))
+        info = WorkerInfo(
+            identity=identity,
+            device=self._device,
+            outcome=digest([folder.name, identity.fixed, settings.steps]),
+            sweep=settings.sweep,
+            watchdog=self._watchdog,
+            status=self._status,
+            is_leaving=lambda: bool(self._leave),
+            on_long_wait=self._on_long_wait,
+        )
+        cluster.enter(info)
         opened.callback(cluster.close)
         self._leave.listen()
         opened.callback(self._leave.close)
@@ -143,29 +148,20 @@ class Participant(ABC):
         """Wait for the last save, and say where it is."""
         storage = self._storage
         is_delivered = storage.deliver_before_leaving(self._leave.is_urgent, has_crashed)
-        if not storage.archive.is_stored:
+        if not storage.checkpoints.is_stored:
             problem = (
                 f"Step {storage.saved[0]} could not be saved. The same command resumes from the checkpoint before."
             )
             if not has_crashed:
                 raise RdzvError(problem)
             say(problem)
-        elif storage.archive.failure or not is_delivered:
+        elif storage.checkpoints.failure or not is_delivered:
             say(
                 f"Run {self.run} is saved in {storage.folder.path}, but not all of it is delivered yet. "
                 "The same command on this PC delivers it, and resumes the run."
             )
         elif saved:
             say(f"Run {self.run} is saved at step {saved}. The same command resumes it.")
-
-    def _is_final(self, position: Position) -> bool:
-        return position.step >= self._settings.steps and not self._evaluation_is_due(position)
-
-    def _evaluation_is_due(self, position: Position) -> bool:
-        every, step = self._settings.evaluate_every, position.step
-        if every is None or step == 0 or position.validation is not None:
-            return False
-        return step % every == 0 or step >= self._settings.steps
 
     @contextmanager
     def _regrouping_on_a_fault(self) -> Iterator[None]:
@@ -185,26 +181,30 @@ class Participant(ABC):
             self._status.left()
             self._group = None
 
-    def _news(self) -> StepFlags:
-        news = StepFlags.LEAVING if self._leave else StepFlags.NONE
-        if self._cluster.was_dropped() or self._cluster.could_do_better():
-            news |= StepFlags.REGROUP
-        elif self._cluster.tend_successor():
-            news |= StepFlags.HAS_SUCCESSOR
-        if self._storage.save_is_due and self._group and self._group.rank == 0:
-            news |= StepFlags.SAVE
-        return news
+    def _step_machine(self, reducer: Reducer) -> StepMachine:
+        return StepMachine(reducer, self._progress, self._watchdog, own_flags=self._own_flags, on_commit=self._record)
 
-    def _record(self, step: Step, metrics: dict[str, float], own_weight: float, weight: float) -> None:
-        """Once the position has moved past the step."""
-        for name, value in metrics.items():
+    def _own_flags(self) -> StepFlags:
+        """What this worker knows, and all must act on at the same step."""
+        flags = StepFlags.LEAVING if self._leave else StepFlags.NONE
+        if self._cluster.was_dropped() or self._cluster.could_do_better():
+            flags |= StepFlags.REGROUP
+        elif self._cluster.tend_successor():
+            flags |= StepFlags.HAS_SUCCESSOR
+        if self._storage.save_is_due and self._group and self._group.rank == 0:
+            flags |= StepFlags.SAVE
+        if self._storage.checkpoints.is_uploading:
+            flags |= StepFlags.UPLOADING
+        return flags
+
+    def _record(self, step: Step, own_weight: float, weight: float) -> None:
+        for name, value in step.metrics.items():
             self.log(f"{'val' if step.is_evaluation else 'train'}/{name}", value)
         if not step.is_evaluation:
             self.log("cluster/nodes", self.nodes)
-            self._status.committed(step.number, metrics.get("loss"), own_weight, weight)
+            self._status.committed(step.number, step.metrics.get("loss"), own_weight, weight)
             if step.number == 1:
                 self.log(HPARAMS, json.dumps(hyperparameters(self._settings)))
-        self._watchdog.begin("reporting" if step.is_evaluation else "updating")
 
     def _conclude(self, was_complete: bool) -> None:
         self._cluster.finish()
@@ -212,14 +212,14 @@ class Participant(ABC):
         self._finished = True
         if was_complete:
             say(f"Run {self.run} has already finished, at step {self.steps_done}. More steps would extend it.")
-        elif self._is_final(self._position):
+        elif self._progress.is_at_end:
             say(f"Run {self.run} has finished, at step {self.steps_done}.")
         else:
             say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
             say("This etcd remembers that, so to start over, give the run another name.")
 
 
-def _find_cluster() -> Cluster:
+def _launchers_cluster() -> Cluster:
     if launch := Launch.inherited():
-        return ElasticCluster(launch)
+        return ElasticCluster.connect(launch)
     return FixedCluster() if "WORLD_SIZE" in os.environ else Cluster()

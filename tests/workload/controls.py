@@ -69,19 +69,11 @@ def log_commit(step, workers):
         log.write(f"{step:9} {workers:3} {os.getpid():9} {time.time():.6f}\n")
 
 
-def refuse():
-    raise RuntimeError("connection refused")
-
-
 def in_user_code(model):
     if model.training:  # a first evaluation gets minutes
         hang_at("hang")
         hold_the_gil_if_armed()
     time.sleep(float(read("drag") or 0))
-    if springs("slow"):
-        time.sleep(12)
-    if springs("corrupt"):
-        model.head.weight.data.mul_(1.5)
     if springs("overflow"):
         hook = model.head.bias.register_hook(lambda gradient: hook.remove() or gradient * float("inf"))
     if springs("outgrow"):
@@ -114,39 +106,47 @@ def _spare_the_compiler():
         torch._dynamo = sys.modules["torch._dynamo"] = switched_off
 
 
+def _place(step):
+    return f"{'evaluation' if step.is_evaluation else 'step'} {step.number}"
+
+
+def _before_reporting(*_):
+    die_at("reduction")
+    time.sleep(float(read("pace") or 0))
+
+
+def _after_deciding(machine, step, reports):
+    die_at(f"after {_place(step)}")
+    if not step.is_evaluation and "pytest" not in sys.modules:
+        log_commit(step.number, len(reports))
+
+
 @cache
 def install():
+    """For a Replica."""
     _spare_the_compiler()
-    from rdzv.formats.snapshot import Snapshot
-    from rdzv.group import gloo
     from rdzv.group.gloo import GlooGroup
     from rdzv.group.relay import RelayGroup
-    from rdzv.membership.generation_store import GenerationStore
-    from rdzv.sync.diloco import Rounds
-    from rdzv.worker.replica import Replica
-    from rdzv.worker.replica_reducer import Reduction
 
-    def place(reduction):
-        return f"{'evaluation' if reduction.is_evaluation else 'step'} {reduction.number}"
-
-    def before_sending(reduction, *_):
-        die_at(f"before {place(reduction)}")
-
-    def before_commit(reduction, *_):
-        die_at("reduction")
-        time.sleep(float(read("pace") or 0))
-
-    def after_commit(reduction, *_):
-        die_at(f"after {place(reduction)}")
-        if not reduction.is_evaluation and "pytest" not in sys.modules:
-            log_commit(reduction.number, reduction._group.size)
-
-    _wrap(Replica, "steps", lambda replica: springs(f"dawdle in {replica.run}") and Path("pace").write_text("0.5"))
-    _wrap(Reduction, "send", before_sending)
-    _wrap(Reduction, "run", before_commit, after_commit)
-    _wrap(gloo, "gloo_group", lambda *_: springs("gloo") and refuse())
-    _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
-    _wrap(GenerationStore, "exchange", lambda *_: hang_at("linger"), after=lambda *_: die_at("regroup"))
+    install_common()
     for kind in (GlooGroup, RelayGroup):
         _wrap(kind, "start_broadcast", after=lambda _, tensor, __: tensor.numel() > 1000 and die_at("heal"))
+
+
+@cache
+def install_common():
+    from rdzv.formats.snapshot import Snapshot
+    from rdzv.membership.generation_store import GenerationStore
+    from rdzv.sync.diloco import Rounds
+    from rdzv.worker.checkpoints.manager import CheckpointManager
+    from rdzv.worker.replica import Replica
+    from rdzv.worker.step_machine import StepMachine
+
+    _wrap(Replica, "steps", lambda replica: springs(f"dawdle in {replica.run}") and Path("pace").write_text("0.5"))
+    _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
+    _wrap(GenerationStore, "exchange", after=lambda *_: die_at("regroup"))
+    _wrap(CheckpointManager, "read", after=lambda *_: die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))
+    _wrap(StepMachine, "_commit", lambda machine, _: die_at(f"before {_place(machine._step)}"))
+    _wrap(StepMachine, "_flags_for", _before_reporting)
+    _wrap(StepMachine, "_decide", after=_after_deciding)

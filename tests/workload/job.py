@@ -79,7 +79,7 @@ class Job:
 
     @cache  # noqa: B019
     def plain_result(self):
-        """SharedRoutes only the data order and the seeding with the product."""
+        """Shares only the data order and the seeding with the product."""
         data, order = Points(101, 1, noise=0.05), Order(101, self.global_batch, self.micro_batch, seed=0)
         torch.manual_seed(0)
         model = Model(self.dropout, False, self.ballast, self.portable).double()

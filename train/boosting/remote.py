@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +13,6 @@ from typing import Any, Self
 
 import rdzv
 from train.boosting.grower import Order, Scores
-
-SLACK = 10  # times the longest that an answer has taken
-SHORTEST_DEADLINE_SECONDS = 30.0
-FIRST_DEADLINE_SECONDS = 1800.0  # the first round also bins the data, and runs the trees so far
 
 
 class Stalled(Exception):
@@ -28,8 +23,8 @@ class Grower:
     def __init__(self, team: rdzv.Team, order: Order) -> None:
         self._team = team
         self._order = order
-        self._longest_seconds = 0.0
-        self._deadline = FIRST_DEADLINE_SECONDS
+        self._has_grown = False  # the first round also bins the data, and runs the trees so far
+        self._has_hung = False
 
     def __enter__(self) -> Self:
         path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -60,7 +55,7 @@ class Grower:
         order, self._next_order = self._next_order, "round"
         scores: Scores = self._ask(order)
         if order == "round" or not self._order.scores_first:
-            self._deadline = max(SHORTEST_DEADLINE_SECONDS, SLACK * self._longest_seconds)
+            self._has_grown = True
         return scores
 
     def booster(self) -> bytes:
@@ -76,15 +71,10 @@ class Grower:
                 orders.flush()
             return answers.readline()
 
-        started, alarm = time.monotonic(), threading.Timer(self._deadline, self._process.kill)
-        alarm.start()
-        try:
-            line = self._team.wait_for(ask)
-        finally:
-            alarm.cancel()
-        self._longest_seconds = max(self._longest_seconds, seconds := time.monotonic() - started)
-        if not line and seconds > 0.99 * self._deadline:  # by another clock than the alarm's
-            raise Stalled(f"it has been at one round for {seconds:.0f} s, far longer than usual")
+        started = time.monotonic()
+        line = self._team.wait_for(ask, on_hang=self._end_as_hung, first_time=not self._has_grown)
+        if not line and self._has_hung:
+            raise Stalled(f"it has been at one round for {time.monotonic() - started:.0f} s, far longer than usual")
         if not line:
             self._said.seek(0)
             said = self._said.read()[-500:].decode(errors="replace").strip()
@@ -92,6 +82,10 @@ class Grower:
         if isinstance(answer := json.loads(line), str):
             raise Stalled(answer)
         return answer[0]
+
+    def _end_as_hung(self) -> None:
+        self._has_hung = True
+        self._process.kill()
 
 
 _UNSTARTED = object()

@@ -14,45 +14,46 @@ from rdzv.worker.checkpoints.manager import Found
 from rdzv.worker.checkpoints.state import State
 from rdzv.worker.checkpoints.storage import Storage
 from rdzv.worker.cluster.base import Cluster
+from rdzv.worker.progress import Progress
 
-LARGE_GAP = 1e-3  # of the weights' norm; unlike cards stay far below it between two alignments
+LARGE_GAP = 1e-3  # of the weights' norm; different GPUs stay far below it between two alignments
 
 
 class Healer:
-    def __init__(self, state: State, storage: Storage, mode: Mode, cluster: Cluster) -> None:
+    def __init__(self, state: State, progress: Progress, storage: Storage, mode: Mode, cluster: Cluster) -> None:
         self._state = state
+        self._progress = progress
         self._storage = storage
         self._mode = mode
         self._cluster = cluster
-        self._archive = storage.archive
+        self._checkpoints = storage.checkpoints
         self._outbox = storage.outbox
-        self.position = Position()
         self.look_for_checkpoint()
 
     def look_for_checkpoint(self) -> None:
-        self.checkpoint: Found | None = self._archive.find()
+        self.checkpoint: Found | None = self._checkpoints.find()
 
     def load_checkpoint(self) -> bool:
         """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
         assert self.checkpoint is not None
         try:
-            self._state.restore(self._archive.load(self.checkpoint))
+            self._state.restore(self._checkpoints.load(self.checkpoint))
         except Damaged as damage:
             say(f"Cannot use checkpoint {self.checkpoint.manifest.name}: {damage}. Looking for another.")
             self.look_for_checkpoint()
             return False
-        self.position = self.checkpoint.manifest.position
-        self._storage.saved = self.position.order
+        self._progress.position = self.checkpoint.manifest.position
+        self._storage.saved = self._progress.position.order
         return True
 
     def align(self, group: Group, note: Any = None) -> list[Any]:
         """Gives every worker's JSON `note`, which comes along for free."""
-        self._mode.merge(group, self.position.step)
+        self._mode.merge(group, self._progress.position.step)
         has_looked_again = False
         while True:
             found = self.checkpoint
             mine = {
-                "order": self.position.order,
+                "order": self._progress.position.order,
                 "bits": self._fingerprint() if group.size > 1 else "",
                 "merged_at": self._mode.merged_at,
                 "note": note,
@@ -68,7 +69,7 @@ class Healer:
             if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
                 break
             if found and group.rank == loader:
-                place = self._archive.place_of(found.on_hub)
+                place = self._checkpoints.place_of(found.on_hub)
                 say(f"Resuming from step {found.manifest.position.step}, with the checkpoint {place}.")
                 self.load_checkpoint()
         states = [(each["order"], each["bits"]) for each in everyone]
@@ -94,23 +95,23 @@ class Healer:
     def _heal(self, group: Group, source: int, is_needed_here: bool, missed_a_merge: bool) -> None:
         own = self._state.capture()
         if group.rank == source:
-            extra = [own.tree, self.position.model_dump(), self._outbox.undelivered()]
+            extra = [own.tree, self._progress.position.model_dump(), self._outbox.undelivered()]
             broadcast_tensors(group, source, own.tensors, extra)
             return
         tensors, (tree, position, points) = broadcast_tensors(group, source, None)
         if not is_needed_here:
             return
         theirs, ahead = Snapshot(tensors, tree), Position.model_validate(position)
-        if ahead.step > self.position.step:
+        if ahead.step > self._progress.position.step:
             say(f"Caught up with the others at step {ahead.step}.")
             self._outbox.adopt([tuple(point) for point in points])
         elif ahead.step > 0 and not missed_a_merge and (gap := _gap(own, theirs)) > LARGE_GAP:
             say(
                 f"Warning: at step {ahead.step} this worker's weights were {gap:.1%} away from the others', and "
-                "have been replaced. That is more than rounding: check its card, and code that changes weights."
+                "have been replaced. That is more than rounding: check its GPU, and code that changes weights."
             )
         self._state.restore(theirs)
-        self.position = ahead
+        self._progress.position = ahead
 
 
 def _gap(own: Snapshot, theirs: Snapshot) -> float:

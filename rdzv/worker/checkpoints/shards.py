@@ -1,4 +1,4 @@
-"""State of which a worker holds only a part: DTensors are cut among the workers, and meta tensors are elsewhere."""
+"""State of which a worker holds only a part: DTensors are sharded, and meta tensors are elsewhere."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +31,7 @@ class Shards(State):
         """This worker's part, with what it takes to join it to the others."""
         whole = super().capture(with_optimizers)
         held = {path: tensor for path, tensor in whole.tensors.items() if not tensor.is_meta}
-        cuts = {path: dim for path, tensor in held.items() if (dim := cut_of(tensor)) is not None}
+        cuts = {path: dim for path, tensor in held.items() if (dim := shard_dim(tensor)) is not None}
         return Snapshot({path: local(tensor) for path, tensor in held.items()}, {"whole": whole.tree, "cuts": cuts})
 
     def read_from(self, read: Callable[[FileName, int, int], bytes]) -> None:
@@ -47,8 +47,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[attr-defined]
 
 
-def cut_of(tensor: torch.Tensor) -> int | None:
-    """The dimension along which it is cut among the workers, if it is."""
+def shard_dim(tensor: torch.Tensor) -> int | None:
+    """The dimension along which it is sharded, if it is."""
     placements: Any = getattr(tensor, "placements", ())
     if all(each.is_replicate() for each in placements):
         return None
@@ -100,7 +100,7 @@ class _Stored(Mapping[str, torch.Tensor]):
 
 
 def _fill(tensor: Any, read: Read, entry: Entry) -> None:
-    target, dim, shape = torch.atleast_1d(local(tensor)), cut_of(tensor), entry.shape or [1]
+    target, dim, shape = torch.atleast_1d(local(tensor)), shard_dim(tensor), entry.shape or [1]
     if not target.numel():
         return
     first = 0 if dim is None else ceil(shape[dim] / tensor.device_mesh.size()) * tensor.device_mesh.get_local_rank()

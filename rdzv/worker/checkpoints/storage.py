@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rdzv.base.console import Waiting, warn, worker_name
-from rdzv.base.errors import DISK_FIX, DiskError, RdzvError
+from rdzv.base.errors import DISK_FIX, DiskError, RdzvError, diverged
 from rdzv.base.identity import Identity, digest
 from rdzv.base.paths import RunFolder
 from rdzv.base.timeouts import timeouts
@@ -16,19 +16,11 @@ from rdzv.formats.metrics import Batch, local_clock
 from rdzv.formats.recorder import Recorder
 from rdzv.worker.checkpoints.manager import CheckpointManager
 from rdzv.worker.checkpoints.state import State
-from rdzv.worker.replica_reducer import diverged
 from rdzv.worker.settings import Settings
 
 
 class Storage:
-    def __init__(
-        self,
-        folder: RunFolder,
-        hub: Hub | None,
-        identity: Identity,
-        settings: Settings,
-        archive_type: type[CheckpointManager],
-    ) -> None:
+    def __init__(self, folder: RunFolder, hub: Hub | None, identity: Identity, settings: Settings) -> None:
         try:
             folder.path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -39,7 +31,9 @@ class Storage:
         self.outbox = MetricsOutbox(
             folder.outbox, deliver, worker_name(), digest(identity.adjustable), hub.clock if hub else local_clock
         )
-        self.archive = archive_type(folder, hub, identity, settings.checkpoint_keep, self.outbox.wait_until_delivered)
+        self.checkpoints = CheckpointManager(
+            folder, hub, identity, settings.checkpoint_keep, self.outbox.wait_until_delivered
+        )
         self.saved = Position().order
         self._every_seconds = settings.checkpoint_every_seconds
         self._saved_at = time.monotonic()
@@ -47,13 +41,13 @@ class Storage:
 
     @property
     def save_is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._every_seconds and not self.archive.is_writing
+        return time.monotonic() - self._saved_at >= self._every_seconds and not self.checkpoints.is_writing
 
     def save(self, state: State, position: Position) -> None:
         if position.order > self.saved:
             if state.has_nan():
                 raise diverged(f"The weights turned NaN at step {position.step}.")
-            self.archive.save(state.capture(), position)
+            self.checkpoints.save(state.capture(), position)
             self.saved, self._saved_at = position.order, time.monotonic()
 
     def deliver_before_leaving(self, is_hurried: Callable[[], bool], has_crashed: bool = False) -> bool:
@@ -62,7 +56,7 @@ class Storage:
 
         def give_up() -> bool:
             is_late = time.monotonic() > deadline
-            if self.archive.is_only_in_memory:
+            if self.checkpoints.is_only_in_memory:
                 if is_hurried():
                     warn(
                         f"Step {self.saved[0]} is only in memory. It is lost at a second Ctrl-C, "
@@ -75,10 +69,10 @@ class Storage:
 
     def deliver(self, give_up: Callable[[], bool]) -> bool:
         """Wait until the coordinator has everything or, without one, this disk."""
-        self.archive.hurry = True
+        self.checkpoints.hurry = True
         waiting = Waiting(quiet_seconds=2)
-        while not (self.outbox.wait_until_delivered(0.2) and self.archive.wait_until_delivered(0.2)):
-            self.archive.finish_writing()
+        while not (self.outbox.wait_until_delivered(0.2) and self.checkpoints.wait_until_delivered(0.2)):
+            self.checkpoints.finish_writing()
             if give_up():
                 return False
             trouble = self._trouble
@@ -87,12 +81,12 @@ class Storage:
         return True
 
     def close(self) -> None:
-        self.archive.close()
+        self.checkpoints.close()
         self.outbox.close()
 
     @property
     def _trouble(self) -> str | None:
-        return self.archive.trouble or self.outbox.trouble
+        return self.checkpoints.trouble or self.outbox.trouble
 
 
 def _record_here(recorder: Recorder, folder: RunFolder, batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""Where a Replica's groups come from. This is the plain case: one process, with no launcher."""
+"""Where a worker's groups come from. This is the plain case: one process, with no launcher."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +15,7 @@ from rdzv.worker.status import WorkerStatus
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerInfo:
     """What a cluster needs to know of its worker."""
 
     identity: Identity
@@ -32,7 +32,7 @@ class Cluster:
     rdzv_id: str | None = None
     hub: Hub | None = None
 
-    def enter(self, worker: Worker) -> None:
+    def enter(self, worker: WorkerInfo) -> None:
         """Make this worker known to the others."""
 
     def next_group(self) -> Group | None:

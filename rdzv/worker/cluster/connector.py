@@ -9,6 +9,7 @@ from functools import partial
 from pydantic import BaseModel
 
 from rdzv.base import addresses
+from rdzv.base.console import Waiting
 from rdzv.base.errors import Cause, GenerationBroken
 from rdzv.base.timeouts import timeouts
 from rdzv.client.hub import Hub
@@ -18,10 +19,9 @@ from rdzv.group.relay import RelayGroup
 from rdzv.group.systems import mixed_systems
 from rdzv.group.torch_store import TorchStore
 from rdzv.group.transports import Offer, Transports
-from rdzv.group.waiting import Check
 from rdzv.health.causes import causes
 from rdzv.health.hub_watch import HubWatch
-from rdzv.health.monitor import Peers
+from rdzv.health.monitor import Monitor
 from rdzv.health.probe_server import Failure
 from rdzv.membership import decisions
 from rdzv.membership.generation_store import GenerationStore
@@ -31,6 +31,10 @@ from rdzv.membership.session import Session
 GLOO_RETRY_FACTOR = 10  # a try that fails stops the training until Gloo's timeout
 
 
+def _never() -> bool:
+    return False
+
+
 @dataclass(frozen=True)
 class Connected:
     """A generation whose workers have met."""
@@ -38,8 +42,8 @@ class Connected:
     generation: Generation
     members: list[Member]
     group: Group
-    fastest: Callable[[], Group]  # not for a thread: two NCCL groups at work on one card can deadlock
-    could_do_better: Callable[[], bool] = bool  # whether this worker's reason for the relay has passed
+    fastest: Callable[[], Group]  # not for a thread: two NCCL groups at work on one GPU can deadlock
+    could_do_better: Callable[[], bool] = _never  # whether this worker's reason for the relay has passed
 
 
 class _Ticket(BaseModel):
@@ -51,17 +55,16 @@ class _Ticket(BaseModel):
 
 
 class Connector:
-    def __init__(self, session: Session, peers: Peers, transports: Transports, hub: Hub | None) -> None:
+    def __init__(self, session: Session, monitor: Monitor, transports: Transports, hub: Hub | None) -> None:
         self._session = session
-        self._peers = peers
+        self._monitor = monitor
         self._transports = transports
         self._relay = HubWatch(session, hub) if hub else None
         self._gloo_failed_among: set[str] = set()
         self._gloo_retry_at = 0.0
         self._gloo_failures = 0
 
-    def connect(self, generation: Generation, own_check: Check, called_off: threading.Event | None) -> Connected:
-        """Every wait of the group calls `own_check`, besides looking at the peers."""
+    def connect(self, generation: Generation, called_off: threading.Event | None = None) -> Connected:
         session, view = self._session, self._session.view
         if decisions.lapsed(view, generation):
             raise GenerationBroken("a member left")
@@ -71,25 +74,24 @@ class Connector:
         if len(members) == 1:
             return Connected(generation, members, Alone(), Alone)
 
-        def check(is_direct: bool, seconds: float) -> None:
-            own_check(seconds)
-            if not is_direct and session.troubled_seconds > timeouts.relay_silence:
-                raise GenerationBroken("the coordinator has gone silent")
-            if not is_direct and self._relay:
-                self._relay.check()
-            self._peers.check(generation, members, seconds, is_direct)
+        waiting = Waiting(quiet_seconds=30)
 
-        def check_forming(is_direct: bool, seconds: float) -> None:
+        def check(seconds: float, is_direct: bool) -> None:
+            self._monitor.check(generation, members, seconds, is_direct)
+            if seconds > 1:
+                waiting.because("Waiting for the other workers, which are alive but slow.")
+
+        def check_forming(seconds: float, is_direct: bool) -> None:
             session.check_forming(generation)
             if called_off and called_off.is_set():
                 raise GenerationBroken("it was called off")
-            check(is_direct, seconds)
+            check(seconds, is_direct)
 
         # Gloo's own connecting has a timeout, so first wait until everyone is ready for it.
         started = time.monotonic()
-        space = GenerationStore(session, generation, lambda: check_forming(False, time.monotonic() - started))
-        own = self._ticket(members, space.check)
-        tickets = [_Ticket.model_validate_json(each) for each in space.exchange(own.model_dump_json())]
+        keys = GenerationStore(session, generation, lambda: check_forming(time.monotonic() - started, is_direct=False))
+        own = self._ticket(members, keys.check)
+        tickets = [_Ticket.model_validate_json(each) for each in keys.exchange(own.model_dump_json())]
         rank, nodes = generation.members.index(session.member.id), [member.node for member in members]
         if obstacles := _obstacles(members, tickets):
             why = "\n".join(map(str, obstacles))
@@ -97,19 +99,20 @@ class Connector:
                 self._transports.announce(f"{why}\nUnder `make etcd`, its relay would let these nodes work together.")
                 raise GenerationBroken("the workers cannot all reach each other")
             self._relay.require()
-            relay = RelayGroup(self._relay.hub, generation.id, rank, nodes, partial(check, False))
+            check(0, is_direct=False)
+            relay = RelayGroup(self._relay.hub, generation.id, rank, nodes, partial(check, is_direct=False))
             return Connected(
-                generation, members, relay, partial(self._announced, relay, why), self._outlook(members, own)
+                generation, members, relay, partial(self._announced, relay, why), self._could_do_better(members, own)
             )
 
         address = addresses.address_among(session.member.address, [member.address for member in members])
-        store, offers = TorchStore(space), [ticket.offer for ticket in tickets]
+        store, offers = TorchStore(keys), [ticket.offer for ticket in tickets]
         try:
-            gloo = GlooGroup(store, rank, nodes, address, partial(check_forming, True))
+            gloo = GlooGroup(store, rank, nodes, address, partial(check_forming, is_direct=True))
         except CannotConnect:
             self._note_gloo_failure(generation)
             raise
-        gloo.check = partial(check, True)
+        gloo.check = partial(check, is_direct=True)
         return Connected(generation, members, gloo, partial(self._transports.fastest, gloo, offers, store, gloo.check))
 
     def close(self) -> None:
@@ -117,9 +120,9 @@ class Connector:
             self._relay.close()
 
     def _ticket(self, members: Sequence[Member], check: Callable[[], None]) -> _Ticket:
-        unreached = {} if mixed_systems(members) else self._peers.unreached(members, check)
+        unreached = {} if mixed_systems(members) else self._monitor.unreached(members, check)
         if not self._relay:
-            self._peers.blame(unreached, "unreachable")
+            self._monitor.blame(unreached, "unreachable")
         failed = time.monotonic() < self._gloo_retry_at and self._gloo_failed_among <= {each.id for each in members}
         return _Ticket(offer=self._transports.offer, unreached=unreached, gloo_failed=failed)
 
@@ -127,16 +130,16 @@ class Connector:
         self._transports.announce(f"Using the relay on the coordinator, which is slower than a direct group: {why}")
         return relay
 
-    def _outlook(self, members: Sequence[Member], own: _Ticket) -> Callable[[], bool]:
+    def _could_do_better(self, members: Sequence[Member], own: _Ticket) -> Callable[[], bool]:
         def has_passed() -> bool:
             gloo_may_retry = not own.gloo_failed or time.monotonic() > self._gloo_retry_at
-            return gloo_may_retry and all(map(self._peers.answers, own.unreached))
+            return gloo_may_retry and all(map(self._monitor.answers, own.unreached))
 
-        return has_passed if (own.unreached or own.gloo_failed) and not mixed_systems(members) else bool
+        return has_passed if (own.unreached or own.gloo_failed) and not mixed_systems(members) else _never
 
     def _note_gloo_failure(self, generation: Generation) -> None:
         if not self._relay:
-            self._peers.blame_across_the_door(generation)
+            self._monitor.back_off_newcomers(generation)
             return
         self._gloo_failed_among = set(generation.members)
         self._gloo_retry_at = time.monotonic() + timeouts.gloo_retry * GLOO_RETRY_FACTOR**self._gloo_failures

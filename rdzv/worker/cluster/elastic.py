@@ -1,9 +1,7 @@
 """Under our torchrun handler: the workers form generations among themselves, in etcd, without restarting."""
 
 import os
-import threading
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -18,8 +16,7 @@ from rdzv.client.hub import Hub
 from rdzv.client.launch import DEFAULT_ID, Launch
 from rdzv.group.base import Group
 from rdzv.group.transports import Transports
-from rdzv.health.activity import Hangs
-from rdzv.health.monitor import Peers
+from rdzv.health.monitor import Monitor
 from rdzv.health.probe_server import ProbeServer
 from rdzv.health.pulse import open_pulse
 from rdzv.membership import decisions
@@ -28,7 +25,7 @@ from rdzv.membership.place import locate
 from rdzv.membership.records import Generation, Member
 from rdzv.membership.session import Session, new_id
 from rdzv.membership.status import keep_reporting, reporting_departure, step_on_its_way
-from rdzv.worker.cluster.base import Cluster, Worker
+from rdzv.worker.cluster.base import Cluster, WorkerInfo
 from rdzv.worker.cluster.connector import Connected, Connector
 from rdzv.worker.cluster.scale_up import ScaleUp
 
@@ -36,12 +33,11 @@ LOOK_FOR_LEAVERS_SECONDS = 0.25
 
 
 class ElasticCluster(Cluster):
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, etcd: Etcd, hub: Hub | None) -> None:
         self._launch = launch
+        self.hub = hub
         self.rdzv_id = None if launch.rdzv_id == DEFAULT_ID else launch.rdzv_id
-        etcd = Etcd(launch.access)
         self._mirror = patiently(lambda: EtcdMirror(etcd, launch.rdzv_id))
-        self.hub = patiently(partial(Hub.beside, etcd))
         if not self.hub:
             say("No hub, as `rdzv serve` did not start this etcd: checkpoints and curves stay on the nodes.")
         # With a hub, its checkpoint tells whether an earlier run is complete. The user may have removed that run.
@@ -50,9 +46,14 @@ class ElasticCluster(Cluster):
         self._present: Generation | None = None  # the one that trains; the session may be in its successor already
         self._abandoned: str | None = None
         self._scale_up: ScaleUp | None = None
-        self._could_do_better: Callable[[], bool] = bool
+        self._connected: Connected | None = None
 
-    def enter(self, worker: Worker) -> None:
+    @staticmethod
+    def connect(launch: Launch) -> "ElasticCluster":
+        etcd = Etcd(launch.access)
+        return ElasticCluster(launch, etcd, patiently(partial(Hub.beside, etcd)))
+
+    def enter(self, worker: WorkerInfo) -> None:
         self._worker = worker
         launch, id_ = self._launch, new_id()
         address = addresses.own_address(self._mirror.etcd.endpoint.host)
@@ -79,16 +80,21 @@ class ElasticCluster(Cluster):
         )
         worker.watchdog.share(open_pulse(launch.pulses, int(os.environ.get("LOCAL_RANK", 0))), id_)
         self._session = Session(self._mirror, "workers", member, launch.lease_seconds)
-        keep_reporting(self._session, partial(worker.status.beacon, launch.node))
-        self._hangs = Hangs(self._session, worker.watchdog)
-        self._peers = Peers(self._session, self._hangs, launch.lease_seconds)
-        self._connector = Connector(self._session, self._peers, transports, self.hub)
+        keep_reporting(self._session, partial(worker.status.report, launch.node))
+        self._monitor = Monitor(
+            self._session,
+            worker.watchdog,
+            launch.lease_seconds,
+            run_has_ended=self.has_ended,
+            is_leaving=worker.is_leaving,
+        )
+        self._connector = Connector(self._session, self._monitor, transports, self.hub)
 
     def next_group(self) -> Group | None:
         started = time.monotonic()
-        if growth := self._scale_up:
+        if scale_up := self._scale_up:
             self._scale_up = None
-            growth.cancel()
+            scale_up.cancel()
 
         def on_wait(_: decisions.Wait) -> None:
             if time.monotonic() - started > timeouts.save_while_waiting:
@@ -98,7 +104,7 @@ class ElasticCluster(Cluster):
             blamed = self._session.member.blames.keys()
             self._present = generation
             try:
-                return self._move_into(self._connect(generation))
+                return self._move_into(self._connector.connect(generation))
             except GenerationBroken as error:
                 self.abandon()
                 if error.__cause__ or self._session.member.blames.keys() - blamed:
@@ -113,13 +119,13 @@ class ElasticCluster(Cluster):
         assert present is not None
         if self._scale_up is None or self._scale_up.came_to_nothing:
             is_wanted = decisions.is_growing(view, present) or decisions.has_newcomer(view, present)
-            self._scale_up = ScaleUp(self._session, present, self._connect) if is_wanted else None
+            self._scale_up = ScaleUp(self._session, present, self._connector.connect) if is_wanted else None
         return bool(self._scale_up and self._scale_up.connected)
 
     def take_successor(self) -> Group:
-        growth, self._scale_up = self._scale_up, None
-        assert growth and growth.connected
-        return self._move_into(growth.connected)
+        scale_up, self._scale_up = self._scale_up, None
+        assert scale_up and scale_up.connected
+        return self._move_into(scale_up.connected)
 
     def abandon(self) -> None:
         self._abandoned = self._present.id if self._present else None
@@ -133,7 +139,7 @@ class ElasticCluster(Cluster):
         return self.has_ended() or bool(self._present and decisions.is_replaced(self._session.view, self._present))
 
     def could_do_better(self) -> bool:
-        return self._could_do_better()
+        return self._connected is not None and self._connected.could_do_better()
 
     def is_ordered_to_leave(self) -> bool:
         return self._mirror.must_leave(self._launch.node)
@@ -142,11 +148,11 @@ class ElasticCluster(Cluster):
         is_ordered = self.is_ordered_to_leave()
         if not (is_ordered or (has_work_to_hand_over and not self._session.troubled_seconds)):
             return nullcontext()
-        beacon = partial(self._worker.status.beacon, self._launch.node)
-        return reporting_departure(self._mirror.etcd, self._session.member.id, beacon, is_ordered)
+        report = partial(self._worker.status.report, self._launch.node)
+        return reporting_departure(self._mirror.etcd, self._session.member.id, report, is_ordered)
 
     def wait_for_leavers(self, step: int) -> int:
-        look = partial(step_on_its_way, self._mirror.etcd, self._worker.status.beacon(self._launch.node).run)
+        look = partial(step_on_its_way, self._mirror.etcd, self._worker.status.run)
         waiting, highest = Waiting(), step
         while (coming := patiently(look)) > step:
             if self._worker.is_leaving():
@@ -168,8 +174,7 @@ class ElasticCluster(Cluster):
     def close(self) -> None:
         if self._scale_up:
             self._scale_up.called_off.set()
-        self._peers.close()
-        self._hangs.close()
+        self._monitor.close()
         self._connector.close()
         self._session.close()
         self._probe_server.close()
@@ -185,12 +190,8 @@ class ElasticCluster(Cluster):
         everyone = 0 < expected <= len(view.members) and (not may_return or steady > self._launch.lease_seconds)
         return everyone or steady > timeouts.last_call
 
-    def _connect(self, generation: Generation, called_off: threading.Event | None = None) -> Connected:
-        check = partial(self._check, generation, Waiting(quiet_seconds=30))
-        return self._connector.connect(generation, check, called_off)
-
     def _move_into(self, connected: Connected) -> Group:
-        self._present, self._could_do_better = connected.generation, connected.could_do_better
+        self._present, self._connected = connected.generation, connected
         try:
             group = connected.fastest()
         except GenerationBroken:
@@ -199,12 +200,3 @@ class ElasticCluster(Cluster):
         names = ", ".join(member.name for member in connected.members)
         say(f"Training with {count(group.size, 'worker')} on {count(group.node_count, 'node')}: {names}")
         return group
-
-    def _check(self, generation: Generation, waiting: Waiting, seconds: float) -> None:
-        """Called while this worker waits for its peers. Raises if the wait cannot end well."""
-        if self.has_ended() or decisions.is_replaced(self._session.view, generation):
-            raise GenerationBroken("the others have regrouped")
-        if self._worker.is_leaving() and seconds > timeouts.leaver_wait:
-            raise GenerationBroken("this worker is leaving")
-        if seconds > 1:
-            waiting.because("Waiting for the other workers, which are alive but slow.")

@@ -9,7 +9,7 @@ from rdzv.group.base import Alone, Group, operation_timeout
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.launcher import meet
 from rdzv.group.transports import Transports
-from rdzv.worker.cluster.base import Cluster, Worker
+from rdzv.worker.cluster.base import Cluster, WorkerInfo
 
 
 class FixedCluster(Cluster):
@@ -19,7 +19,7 @@ class FixedCluster(Cluster):
         self.rdzv_id = None if given == DEFAULT_ID or made_up else given
         self._formed = False
 
-    def enter(self, worker: Worker) -> None:
+    def enter(self, worker: WorkerInfo) -> None:
         self._transports = Transports(worker_name(), worker.device)
 
     def must_meet(self) -> bool:

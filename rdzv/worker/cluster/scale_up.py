@@ -22,7 +22,7 @@ class ScaleUp:
         self._present = present
         self._connect = connect
         self.called_off = threading.Event()
-        self._attempt = in_background(self._run, "rdzv-grow")
+        self._attempt = in_background(self._run, "rdzv-scale-up")
 
     @property
     def connected(self) -> Connected | None:
@@ -39,7 +39,7 @@ class ScaleUp:
             connected.group.close()
 
     def _run(self) -> Connected | None:
-        if not (generation := self._session.grow(self._present, self.called_off.is_set)):
+        if not (generation := self._session.scale_up(self._present, self.called_off.is_set)):
             return None
         try:
             return self._connect(generation, self.called_off)

@@ -1,0 +1,1 @@
+"""How gradients are combined at a step: `replicated` for a Replica, and `sharded` for a Team."""

@@ -1,0 +1,126 @@
+"""A step as a transaction. Replica and Team both run their steps here, each with its own reducer."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from rdzv.base.errors import GenerationBroken, RdzvError, diverged
+from rdzv.health.watchdog import Watchdog
+from rdzv.worker.progress import Progress
+from rdzv.worker.reducers.base import Reducer, Sent
+from rdzv.worker.reports import Outcome, Report, StepFlags, mean_metrics
+from rdzv.worker.step import Step, Tally
+
+OnCommit = Callable[[Step, float, float], None]
+"""Hears of a step that counts, with this worker's weight and that of the whole batch."""
+
+
+class StepMachine:
+    """Serves one group. For each step: `begin`, the loop's own work, the loop's `Step.commit`, and `end`."""
+
+    def __init__(
+        self,
+        reducer: Reducer,
+        progress: Progress,
+        watchdog: Watchdog,
+        *,
+        own_flags: Callable[[], StepFlags],
+        on_commit: OnCommit,
+    ) -> None:
+        self._reducer = reducer
+        self._progress = progress
+        self._watchdog = watchdog
+        self._own_flags = own_flags
+        self._on_commit = on_commit
+        self._step: Step | None = None  # the one that the loop is working on
+        self._result: Outcome | GenerationBroken | None = None  # of its commit
+
+    @property
+    def is_updating(self) -> bool:
+        """Whether the loop may be half-way through changing the weights."""
+        has_committed = isinstance(self._result, Outcome) and self._result.metrics is not None
+        return has_committed and self._step is not None and not self._step.is_evaluation
+
+    def begin(self) -> Step:
+        reducer, is_evaluation = self._reducer, self._progress.evaluation_is_next
+        number = self._progress.position.step + (0 if is_evaluation else 1)
+        self._step = Step(
+            number,
+            is_evaluation,
+            share=reducer.begin(number, is_evaluation),
+            loss_scale=reducer.scale.value,
+            on_progress=self._watchdog.made_progress,
+            during_last_backward=reducer.during_last_backward,
+            on_commit=self._commit,
+        )
+        self._result = None
+        reducer.buffers.remember()
+        self._watchdog.begin("evaluating" if is_evaluation else "training")
+        return self._step
+
+    def end(self) -> Outcome:
+        """The loop is done with the step. Raises `GenerationBroken` if that is why its commit failed."""
+        self._watchdog.made_progress()
+        self._watchdog.begin(None)
+        if self._result is None:
+            raise RdzvError("The loop must call step.commit() for each step, even with no micro-batch to work on.")
+        self._step = None
+        if isinstance(self._result, GenerationBroken):
+            raise self._result
+        return self._result
+
+    def drop_open_step(self) -> None:
+        """For a loop that ends before its commit."""
+        if self._step and self._result is None:
+            self._reducer.buffers.roll_back()
+
+    def _commit(self, tally: Tally) -> bool:
+        """Whatever goes wrong, the state is left as `begin` found it."""
+        step, reducer = self._step, self._reducer
+        if step is None or self._result is not None:
+            raise RdzvError("Call step.commit() once for each step.")
+        sent = reducer.send(tally)
+        self._watchdog.begin(None)  # a wait for the others is no hang
+        own = Report(tally.weight, tally.sums, self._own_flags() | self._flags_for(sent), sent.details)
+        try:
+            reports = [Report(*each) for each in reducer.group.gather(own)]
+            outcome = self._result = self._decide(step, reports)
+        except GenerationBroken as error:
+            self._result = error
+            reducer.buffers.roll_back()
+            reducer.interrupted(error)
+            return False
+        except RdzvError:
+            reducer.buffers.roll_back()
+            raise
+        if outcome.metrics is None:
+            reducer.buffers.roll_back()
+            return False
+
+        self._progress.position = self._progress.position.after(outcome.metrics if step.is_evaluation else None)
+        step.metrics = outcome.metrics
+        self._on_commit(step, reducer.own_weight(reports), sum(each.weight for each in reducer.distinct(reports)))
+        self._watchdog.begin("reporting" if step.is_evaluation else "updating")
+        return True
+
+    def _flags_for(self, sent: Sent) -> StepFlags:
+        if not math.isfinite(sent.norm):
+            return StepFlags.OVERFLOWED if self._reducer.scale.can_shrink else StepFlags.DIVERGED
+        return StepFlags.STALE if sent.is_stale else StepFlags.NONE
+
+    def _decide(self, step: Step, reports: Sequence[Report]) -> Outcome:
+        reducer = self._reducer
+        outcome = Outcome([StepFlags(each.flags) for each in reports])
+        metrics = mean_metrics(reducer.distinct(reports))
+        if not step.is_evaluation:
+            if not math.isfinite(loss := metrics.get("loss", 0)):
+                what = f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {step.number}"
+                raise reducer.error_for_loss(what, reports)
+            if outcome.anyone(StepFlags.DIVERGED):
+                raise diverged(f"The gradient turned NaN or infinite at step {step.number}.")
+            if outcome.anyone(StepFlags.OVERFLOWED | StepFlags.STALE):
+                reducer.retry(reports)
+                return outcome
+        reducer.finish(reports)
+        if not step.is_evaluation:
+            reducer.scale.succeeded()
+        return Outcome(outcome.flags, metrics)
