@@ -4,6 +4,7 @@ So they get whichever transport the workers have, and a lost peer ends their wai
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -22,13 +23,17 @@ ONLY_SUMS = (
     "set_gradient_divide_factor(1.0) and set_force_sum_reduction_for_comms(True) on what each fully_shard returns."
 )
 
+_registration = threading.Lock()  # a process has one table of backends and one excepthook, whichever thread asks
+
 
 @contextmanager
 def lent_to_torch(group: Group, while_waiting: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
-    bridge, excepthook = _Bridge(group, while_waiting), sys.excepthook
-    dist.Backend.register_backend(BACKEND, lambda *_: bridge, devices=["cpu", "cuda", "mps"])
-    dist.init_process_group(BACKEND, store=dist.Store(), rank=group.rank, world_size=group.size)
-    sys.excepthook = excepthook  # torch's puts a rank before every line
+    bridge = _Bridge(group, while_waiting)
+    with _registration:
+        excepthook = sys.excepthook
+        dist.Backend.register_backend(BACKEND, lambda *_: bridge, devices=["cpu", "cuda", "mps"])
+        dist.init_process_group(BACKEND, store=dist.Store(), rank=group.rank, world_size=group.size)
+        sys.excepthook = excepthook  # torch's puts a rank before every line
     try:
         yield
     except Exception:

@@ -31,12 +31,23 @@ _MESSAGE_TAG, _UNUSED_TAG = 0, 1
 
 # Gloo's destructor blocks until pending operations time out, so a group stays here until it has none.
 _groups: list["GlooGroup"] = []
+_groups_lock = threading.Lock()  # several workers may be threads of one process
 
 
 @atexit.register
 def _never_free_busy_groups() -> None:
-    for group in _groups:
+    for group in tuple(_groups):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+def _keep_until_spent(new: "GlooGroup") -> None:
+    """Also frees the earlier groups that are closed and have nothing pending."""
+    with _groups_lock:
+        spent = [group for group in _groups if group._is_spent()]
+        _groups[:] = [new, *(group for group in _groups if group not in spent)]
+    for group in spent:
+        # Even an idle group takes a while to free, which need not add to the pause.
+        threading.Timer(FREE_AFTER_SECONDS, delattr, [group, "_gloo"]).start()
 
 
 class CannotConnect(GenerationBroken):
@@ -98,11 +109,7 @@ class GlooGroup(Group):
         self._messages: dict[Any, int] = {}  # sends and receives that have not ended, and with whom
         self._closed = False
         self._gloo = connect(store, rank, self.size, address, timedelta(seconds=timeouts.gloo_connect), check)
-        spent = [group for group in _groups if group._is_spent()]
-        _groups[:] = [self, *(group for group in _groups if group not in spent)]
-        for group in spent:
-            # Even an idle group takes a while to free, which need not add to the pause.
-            threading.Timer(FREE_AFTER_SECONDS, delattr, [group, "_gloo"]).start()
+        _keep_until_spent(self)
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         if 0 < tensor.nbytes * self.size <= SMALL_SUM_BYTES:

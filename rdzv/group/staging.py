@@ -20,9 +20,9 @@ class Staged:
         # torch keeps freed pinned memory for reuse, and knows when a copy or an abandoned operation still holds it.
         self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
         if tensor.is_cuda:
-            stream = _side_stream(tensor.device)
-            stream.wait_stream(torch.cuda.current_stream(tensor.device))
-            tensor.record_stream(stream)
+            self._stream = _side_stream(tensor.device)
+            self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            tensor.record_stream(self._stream)
         if fill:
             self._copy(self._host, tensor)
 
@@ -48,10 +48,9 @@ class Staged:
         if not self._tensor.is_cuda:
             target.copy_(source)
             return
-        stream = _side_stream(self._tensor.device)
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
-        self._copied = stream.record_event()
+        self._copied = self._stream.record_event()
 
 
 @cache
