@@ -1,23 +1,31 @@
-"""A process group for plain scripts: NCCL where it can be used, else a Gloo that only ever sees host tensors."""
+"""Setting up torch's default process group: for a plain script, and for a Team."""
 
 import os
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rdzv.base import console
 from rdzv.base.devices import pick_device
+from rdzv.base.errors import GenerationBroken
 from rdzv.base.failures import explain_errors
+from rdzv.group.base import Group
 from rdzv.group.gloo import connect_once_all_are_here
 from rdzv.group.launcher import meet
-from rdzv.group.staging import Staged
+from rdzv.group.process_group import GlooRunner, GroupRunner, ProcessGroup
 from rdzv.group.transports import Transports, why_not_nccl
 
-BACKEND = "staged_gloo"
+SCRIPT_BACKEND = "staged_gloo"
+TEAM_BACKEND = "rdzv"
+DEVICES = ["cpu", "cuda", "mps"]
+
+_registration = threading.Lock()  # a process has one table of backends and one excepthook, whichever thread asks
 
 
 def init_process_group(
@@ -25,6 +33,7 @@ def init_process_group(
 ) -> torch.device:
     """In place of `torch.distributed.init_process_group`. Returns this worker's device, as `pick_device` does.
 
+    It uses NCCL where it can, and otherwise a Gloo that only ever sees host tensors.
     Without a launcher, `store` is the address of a machine that runs `host_store`.
     """
     explain_errors()
@@ -35,9 +44,9 @@ def init_process_group(
     if os.environ.get("LOCAL_RANK", "0") == "0":
         transports.tell(why_gloo)
     if why_gloo:
-        dist.Backend.register_backend(BACKEND, partial(StagedGroup, meeting.address), devices=["cpu", "cuda", "mps"])
+        dist.Backend.register_backend(SCRIPT_BACKEND, partial(staged_gloo, meeting.address), devices=DEVICES)
     dist.init_process_group(
-        BACKEND if why_gloo else "cpu:gloo,cuda:nccl",
+        SCRIPT_BACKEND if why_gloo else "cpu:gloo,cuda:nccl",
         store=meeting.store,
         rank=meeting.rank,
         world_size=len(meeting.nodes),
@@ -46,113 +55,30 @@ def init_process_group(
     return picked
 
 
-def _staging(operation: str, reads: tuple[int, ...] = (), writes: tuple[int, ...] = ()) -> Callable[..., dist.Work]:
-    """A method that hands Gloo the twins of its tensors. The numbers are positions among its arguments."""
-
-    def method(self: "StagedGroup", *arguments: Any, **options: Any) -> dist.Work:
-        changed: list[Staged] = []
-
-        def twin(value: Any, position: int) -> Any:
-            if isinstance(value, list):
-                return [twin(item, position) for item in value]
-            staged = Staged(value, fill=position in reads)
-            if position in writes:
-                changed.append(staged)
-            return staged.host()
-
-        hosted = [twin(value, at) if at in reads + writes else value for at, value in enumerate(arguments)]
-        work = getattr(self.gloo, operation)(*hosted, **options)
-        return _StagedWork(work, changed, result=arguments[writes[0]] if writes else [])
-
-    return method
+def staged_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    """torch calls this for a plain script's default group, and again for each `new_group`."""
+    gloo = connect_once_all_are_here(store, rank, size, address, timeout)
+    return ProcessGroup(SCRIPT_BACKEND, rank, size, GlooRunner(gloo))
 
 
-class NamedGroup(dist.ProcessGroup):
-    def __init__(self, backend: str, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._backend_name = backend
-        self._name = self._description = ""
-
-    # torch would ask these of a C++ backend, and with one registered, FSDP would go round our methods.
-    def getBackendName(self) -> str:
-        return self._backend_name
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+StagedGroup = staged_gloo  # the name that tests/test_connections.py imports
 
 
-class StagedGroup(NamedGroup):
-    """torch renamed three operations in 2.13, so those have both names."""
-
-    def __init__(self, address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(BACKEND, rank, size)
-        self.gloo = connect_once_all_are_here(store, rank, size, address, timeout)
-
-    allreduce = _staging("allreduce", reads=(0,), writes=(0,))
-    allreduce_coalesced = _staging("allreduce_coalesced", reads=(0,), writes=(0,))
-    broadcast = _staging("broadcast", reads=(0,), writes=(0,))
-    reduce = _staging("reduce", reads=(0,), writes=(0,))
-    allgather = _staging("allgather", reads=(1,), writes=(0,))
-    all_gather_single = _allgather_base = _staging("_allgather_base", reads=(1,), writes=(0,))
-    gather = _staging("gather", reads=(1,), writes=(0,))
-    scatter = _staging("scatter", reads=(1,), writes=(0,))
-    reduce_scatter = _staging("reduce_scatter", reads=(1,), writes=(0,))
-    reduce_scatter_single = _reduce_scatter_base = _staging("_reduce_scatter_base", reads=(1,), writes=(0,))
-    all_to_all_single = alltoall_base = _staging("alltoall_base", reads=(1,), writes=(0,))
-    alltoall = _staging("alltoall", reads=(1,), writes=(0,))
-    send = _staging("send", reads=(0,))
-    recv = _staging("recv", writes=(0,))
-    recv_anysource = _staging("recv_anysource", writes=(0,))
-    barrier = _staging("barrier")
-
-
-class _StagedWork(dist.Work):
-    def __init__(self, work: dist.Work, changed: list[Staged], result: Any) -> None:
-        super().__init__()
-        self._work = work
-        self._changed = changed
-        self._result = result
-
-    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        done = self._work.wait(timeout)
-        _copy_back(self._changed)
-        return done
-
-    def is_completed(self) -> bool:
-        if completed := self._work.is_completed():
-            self.wait()
-        return completed
-
-    def get_future(self) -> torch.futures.Future[Any]:
-        changed, result = self._changed, self._result
-
-        def finish(future: torch.futures.Future[Any]) -> Any:
-            future.wait()  # raises what the operation raised
-            _copy_back(changed)
-            return result
-
-        return self._work.get_future().then(finish)
-
-    def result(self) -> Any:
-        return self._result
-
-    def _source_rank(self) -> int:
-        return self._work._source_rank()
-
-
-def _copy_back(changed: list[Staged]) -> None:
-    """Only once, since the caller may go on to change its tensors."""
-    for staged in changed:
-        staged.start_copying_back()
-    for staged in changed:
-        staged.wait()
-    changed.clear()
+@contextmanager
+def lent_to_torch(group: Group, paused: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Make `group` torch's default process group. If a peer is lost, the block ends with `GenerationBroken`."""
+    runner = GroupRunner(group, paused)
+    process_group = ProcessGroup(TEAM_BACKEND, group.rank, group.size, runner)
+    with _registration:
+        excepthook = sys.excepthook
+        dist.Backend.register_backend(TEAM_BACKEND, lambda *_: process_group, devices=DEVICES)
+        dist.init_process_group(TEAM_BACKEND, store=dist.Store(), rank=group.rank, world_size=group.size)
+        sys.excepthook = excepthook  # torch's own hook puts a rank before every line
+    try:
+        yield
+    except Exception:
+        if runner.failure:  # torch may have wrapped it in an error of its own
+            raise GenerationBroken(runner.failure) from None
+        raise
+    finally:
+        dist.destroy_process_group()

@@ -16,8 +16,8 @@ from rdzv.base.console import Waiting, say
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.formats.manifest import Damaged, Manifest, Part, Position
 from rdzv.formats.snapshot import Stateful
+from rdzv.group.backend import lent_to_torch
 from rdzv.group.base import Group
-from rdzv.group.bridge import lent_to_torch
 from rdzv.group.waiting import interruptibly
 from rdzv.membership.session import new_id
 from rdzv.sync.speed.balance import Pace, Share
