@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, divided, etcd_load, one_worker, pauses, plot, quality, relay, speed, trees
+from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, relay, sharded, speed, trees
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--repeats", type=int, default=3, help="of a pause and of real compute; seeds for quality")
-parser.add_argument("--case", default="", help="for speed and quality: only those whose name holds this")
+parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
+parser.add_argument("--case", default="", help="for speed and quality: only the cases whose name contains this")
 
 arguments: argparse.Namespace
 benchmarks: dict[str, Callable[[], None]] = {
@@ -19,11 +19,12 @@ benchmarks: dict[str, Callable[[], None]] = {
     "speed": lambda: speed.run(arguments.repeats, arguments.case),
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
     "relay": relay.run,
-    "divided": divided.run,
+    "sharded": sharded.run,
     "trees": trees.run,
     "plot": plot.run,
 }
-parser.add_argument("--only", choices=benchmarks)
+ALIASES = {"divided": "sharded"}  # its name in the first release
+parser.add_argument("--only", choices=benchmarks, type=lambda name: ALIASES.get(name, name))
 arguments = parser.parse_args()
 for name in [arguments.only] if arguments.only else benchmarks:
     benchmarks[name]()

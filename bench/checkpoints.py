@@ -23,7 +23,7 @@ from tests.harness.lab import Lab
 
 @contextmanager
 def _peak_growth(pid: int) -> Iterator[list[float]]:
-    """Its one item ends as the most megabytes by which the process grew."""
+    """Yields a list of one item: the peak growth of the process's memory so far, in megabytes."""
     process, done, peak = psutil.Process(pid), threading.Event(), [0.0]
     before = process.memory_info().rss
 
@@ -50,16 +50,16 @@ def _measure(megabytes: int, folder: Path) -> str:
         coordinator = lab.serve().popen.pid
         access = lab.access()
         hub = Hub(access, access.endpoints[0])
-        archive = CheckpointManager(RunFolder(folder, "bench"), hub, Identity(), keep=1)
+        manager = CheckpointManager(RunFolder(folder, "bench"), hub, Identity(), keep=1)
         with _peak_growth(os.getpid()) as worker_memory, _peak_growth(coordinator) as hub_memory:
             started = time.perf_counter()
-            archive.save(State({"model": model}).capture(), Position(step=1))
+            manager.save(State({"model": model}).capture(), Position(step=1))
             pause = time.perf_counter() - started
-            archive.finish_writing()
+            manager.finish_writing()
             written = time.perf_counter() - started
-            assert archive.wait_until_delivered(120) and hub.newest("bench")
+            assert manager.wait_until_delivered(120) and hub.newest("bench")
             delivered = time.perf_counter() - started
-        archive.close()
+        manager.close()
     finally:
         lab.close()
     seconds = " | ".join(f"{each:.2f}" for each in (pause, plain, pause / plain, written, delivered))

@@ -1,4 +1,4 @@
-"""What train/main.py costs one worker, beside a bare loop: 50M parameters on a card, or 11M on one CPU thread."""
+"""What train/main.py costs one worker, beside a bare loop: 50M parameters on a GPU, or 11M on one CPU thread."""
 
 import os
 import random
@@ -58,10 +58,10 @@ def measure(case: Case, timeout: float | None = None) -> tuple[float, float]:
 
 
 def run(repeats: int) -> None:
-    on_card = torch.cuda.is_available()
-    case = Case("large", 256, 128, 16, 20, 150) if on_card else Case("medium", 128, 8, 4, 3, 12)
+    on_gpu = torch.cuda.is_available()
+    case = Case("large", 256, 128, 16, 20, 150) if on_gpu else Case("medium", 128, 8, 4, 3, 12)
     pairs = [measure(case) for _ in range(repeats)]
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
-    device = torch.cuda.get_device_name() if on_card else "one CPU thread"
+    device = torch.cuda.get_device_name() if on_gpu else "one CPU thread"
     print("| Device | `task.size` | Tokens a second | Bare loop | Ratio |\n|---|---|---|---|---|")
     print(f"| {device} | {case.size} | {ours:,.0f} | {bare:,.0f} | {ours / bare:.2f} |")

@@ -62,16 +62,16 @@ def _systems() -> Iterator[System]:
 
 
 def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, float]]:
-    # An address as a host name resolves without DNS, which the peers need.
-    witness, second, victim = (lab.machine(f"10.77.0.{number}") for number in (2, 3, 4))
+    # An address as a host name resolves without DNS, which stock torchrun and torchft need.
+    survivor, second, victim = (lab.machine(f"10.77.0.{number}") for number in (2, 3, 4))
 
     def pause(fault: Callable[[], object], workers: int, steps: int = 20) -> float:
         began = time.time()
         fault()
-        trains(witness, workers, steps)
+        trains(survivor, workers, steps)
         if only_joins:  # leave out the newcomer's imports, which here take the survivors' cores
-            began = next(each.time for each in commits(witness) if each.time > began and each.workers == 3) - 1
-        return float(max(b.time - a.time for a, b in pairwise(commits(witness)) if b.time > began))
+            began = next(each.time for each in commits(survivor) if each.time > began and each.workers == 3) - 1
+        return float(max(b.time - a.time for a, b in pairwise(commits(survivor)) if b.time > began))
 
     def join() -> None:
         nodes.append(system.start(victim))
@@ -82,13 +82,13 @@ def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, 
         trains(victim, 3, steps=5)
 
     system.serve(lab)
-    nodes = [system.start(witness), system.start(second)]
-    trains(witness, 2, steps=20)
+    nodes = [system.start(survivor), system.start(second)]
+    trains(survivor, 2, steps=20)
     yield "join", pause(join, 3)
     if only_joins:
         for _ in range(MORE_JOINS):
             nodes[-1].kill()
-            trains(witness, 2, steps=100)
+            trains(survivor, 2, steps=100)
             yield "join", pause(join, 3)
         return
     yield "none", pause(bool, 3, steps=300)
@@ -99,12 +99,12 @@ def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, 
         yield "etcd killed", pause(lab.coordinator.children("etcd")[0].kill, 3, steps=200)
         yield "Ctrl-C", pause(nodes[-1].ctrl_c, 2)
         join()
-    trains(witness, 3, steps=20)
+    trains(survivor, 3, steps=20)
     yield "cable pulled", pause(victim.port.pull_cable, 2)
 
 
 def run(repeats: int, only_joins: bool = False) -> None:
-    """A join's pause is near the machine's own noise, so telling it from torchft's takes more of them."""
+    """A join's pause is near the machine's noise. `only_joins` times more joins, to compare them with torchft's."""
     pauses: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     systems = [each for each in _systems() if not only_joins or each.name in TORCHFT_RATIO]
     for system in systems * repeats:

@@ -47,8 +47,10 @@ def score(task: str, overrides: Sequence[str]) -> float:
 def run(seeds: int, only: str) -> None:
     print("| Task | `sync` | Each seed | Mean | Against `exact` |\n|---|---|---|---|---|")
     for task, (metric, _) in TASKS.items():
+        if only not in task:
+            continue
         means: dict[str, float] = {}
-        for mode in MODES if only in task else ():
+        for mode in MODES:
             scores = [score(task, [f"sync={mode}", f"seed={seed}"]) for seed in range(seeds)]
             mean = means[mode] = statistics.mean(scores)
             gap = (

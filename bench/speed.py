@@ -62,13 +62,16 @@ def _steps_per_second(pc: Any, after: int, multiple: int = 1) -> float:
     def timed() -> float | None:
         done = commits(pc)[after - 1 :]
         steps = (len(done) - 1) // multiple * multiple
-        return steps / seconds if steps >= 3 and (seconds := done[steps].time - done[0].time) > SECONDS else None
+        if steps < 3:
+            return None
+        seconds = done[steps].time - done[0].time
+        return steps / seconds if seconds > SECONDS else None
 
     return float(until(timed, lambda: "\n".join(each.output for each in pc.lab.processes), seconds=300))
 
 
 def _unconnected(case: Case, nodes: int) -> float:
-    """Each does what would be an equal share of a step."""
+    """Steps a second if the nodes never had to sync. Each runs an equal share of a step on its own."""
     with _machines(case) as (_, pcs):
         for pc, seconds in zip(pcs[:nodes], case.piece_seconds, strict=False):
             pc.python(*RACE, "bare", case.model, case.pieces // nodes, env={"PIECE_SECONDS": seconds})
@@ -76,7 +79,7 @@ def _unconnected(case: Case, nodes: int) -> float:
 
 
 def _together(case: Case, system: str) -> tuple[float, str]:
-    """Steps a second, and what the first node has said."""
+    """Steps a second, and the last node's output."""
     with _machines(case) as (lab, pcs):
         if system != "ddp":
             lab.serve()
@@ -91,7 +94,7 @@ def _together(case: Case, system: str) -> tuple[float, str]:
         speed = _steps_per_second(pcs[0], 2 if system == "ddp" else SETTLING_STEPS, multiple)
         if system == "exact":
             node.expect("The cluster is")
-            trains(pcs[0])  # by when any advice has followed
+            trains(pcs[0])  # a few more steps, so that any advice has been printed
         return speed, node.output
 
 
@@ -142,5 +145,6 @@ def run(repeats: int, only: str) -> None:
     print("| Case | System | Batches a second | ÷ summed speeds | ÷ DDP | ÷ fastest alone | Forecast ÷ measured |")
     print("|---" * 7 + "|")
     for case in CASES:
-        for row in _race(case, repeats) if only in case.name else ():
-            print(row, flush=True)
+        if only in case.name:
+            for row in _race(case, repeats):
+                print(row, flush=True)

@@ -32,7 +32,7 @@ def _two_nodes(*settings: str) -> Iterator[tuple[Any, Any]]:
 
 
 def _scores(folder: Path) -> None:
-    print("| RunRoutes | Accuracy, two nodes | One machine | Ratio | Log loss, two nodes | One machine | Ratio |")
+    print("| Library | Accuracy, two nodes | One machine | Ratio | Log loss, two nodes | One machine | Ratio |")
     print("|---" * 7 + "|")
     path = write_fashion(folder / "fashion.parquet")
     for library in NAMES:
@@ -46,7 +46,7 @@ def _scores(folder: Path) -> None:
 
 
 def _speeds(folder: Path) -> None:
-    print("\n| Rows | RunRoutes | A round on two nodes, ms | On one, ms | Speed ratio |\n" + "|---" * 5 + "|")
+    print("\n| Rows | Library | A round on two nodes, ms | On one, ms | Speed ratio |\n" + "|---" * 5 + "|")
     for rows in (500_000, 5_000_000):
         generator = np.random.default_rng(0)
         columns = {f"x{index}": generator.standard_normal(rows, np.float32) for index in range(FEATURES)}

@@ -48,7 +48,10 @@ def gloo_group(store: "dist.Store", rank: int, size: int, address: str, timeout:
 
 
 def bind_gloo(distributed: ModuleType, choose: Callable[[], str | None]) -> None:
-    """Bind each Gloo group that torch makes itself to the chosen IP, if there is one. torch may be half loaded."""
+    """Bind each Gloo group that torch makes itself to the IP that `choose` returns, if any.
+
+    The caller passes `torch.distributed`, because torch may be only half loaded.
+    """
     if not (gloo := getattr(distributed, "ProcessGroupGloo", None)):
         return
     start = gloo.__init__
@@ -74,14 +77,12 @@ def nccl_group(store: "dist.Store", rank: int, size: int, timeout: timedelta) ->
     """A NCCL group that can be aborted, also while it connects, and that never takes the process down."""
     import torch.distributed as dist
 
-    # torchrun asks for a crash on any error. The next three would poll the store, and mind when etcd is away.
-    # The last would have torch's watchdog sleep for a minute after an error.
     for name in [
-        "ASYNC_ERROR_HANDLING",
-        "ENABLE_MONITORING",
+        "ASYNC_ERROR_HANDLING",  # torchrun sets it, to crash the process on any error
+        "ENABLE_MONITORING",  # this and the next two poll the store, which fails while etcd is down
         "DUMP_ON_TIMEOUT",
         "PROPAGATE_ERROR",
-        "WAIT_TIMEOUT_DUMP_MILSEC",
+        "WAIT_TIMEOUT_DUMP_MILSEC",  # torch's watchdog would sleep for a minute after an error
     ]:
         os.environ[f"TORCH_NCCL_{name}"] = "0"
     nccl: Any = dist.ProcessGroupNCCL
@@ -100,7 +101,7 @@ def is_compiling(frame: FrameType | None) -> bool:
 
 @cache
 def fix_windows_store() -> None:
-    """Its wheels are built without libuv, which a TCPStore wants unless it is told otherwise."""
+    """torch's Windows wheels are built without libuv, which a TCPStore uses by default."""
     import torch.distributed as dist
 
     start = dist.TCPStore.__init__
@@ -108,7 +109,7 @@ def fix_windows_store() -> None:
 
 
 def fix_windows_signals() -> None:
-    """torch stops a worker with CTRL_C_EVENT, which also kills the agent, and passes on SIGINT, which raises."""
+    """Stop workers with SIGTERM: torch's CTRL_C_EVENT also kills the agent. Never forward SIGINT, which raises."""
     from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
@@ -130,7 +131,7 @@ def skip_name_lookups() -> None:
 
 
 class Agent:
-    """torchrun's agent, to which a handler has no public way."""
+    """torchrun's agent. A rendezvous handler has no public way to reach it."""
 
     def __init__(self, agent: Any, node_rank: int) -> None:
         self._agent = agent
@@ -166,7 +167,7 @@ class Agent:
     def subscribe(
         self, started: Callable[[int], None], failed: Callable[[list[Any]], None], succeeded: Callable[[], None]
     ) -> None:
-        """Hear of each worker's pid, of `ProcessFailure`s, and of success in place of the exit barrier."""
+        """`started` gets each pid, and `failed` any `ProcessFailure`s. `succeeded` replaces the exit barrier."""
         start_workers, monitor_workers = self._agent._start_workers, self._agent._monitor_workers
 
         def start(group: Any) -> Any:
@@ -186,6 +187,7 @@ class Agent:
 
 
 def _in_callers(name: str) -> Iterator[Any]:
+    """The local variable of this name in each calling frame that has one, innermost first."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if name in frame.f_code.co_varnames:

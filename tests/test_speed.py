@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rdzv
 from rdzv.sync.speed import advice
-from rdzv.sync.speed.balance import Balance, Pace, Stopwatch, divide, step_seconds
+from rdzv.sync.speed.balance import Balance, Pace, Stopwatch, allocate, step_seconds
 from rdzv.sync.speed.profile import Profile, Spent
 from tests.workload.checker import check, curves
 from tests.workload.job import Job
@@ -30,7 +30,7 @@ PACES = st.lists(st.builds(Pace, st.floats(0.01, 9), st.floats(0, 3), st.just(Fa
 def test_shares_cover_each_piece_once_and_none_would_end_the_step_sooner(paces, pieces):
     assert [index for rank in range(len(paces)) for index in rdzv.Share(rank, paces)(pieces)] == list(range(pieces))
     others = [counts for counts in product(range(pieces + 1), repeat=len(paces)) if sum(counts) == pieces]
-    assert step_seconds(paces, divide(paces, pieces)) == min(step_seconds(paces, counts) for counts in others)
+    assert step_seconds(paces, allocate(paces, pieces)) == min(step_seconds(paces, counts) for counts in others)
 
 
 def simulate(seconds_at, steps, pieces=14, noise=0.0):

@@ -1,4 +1,4 @@
-"""If a new torch fails here, rdzv/torch_private.py is the one file to mend."""
+"""If a new torch fails here, rdzv/torch_private.py is the one file to fix."""
 
 import importlib.util
 import os

@@ -24,7 +24,7 @@ from train.tasks.text import SIZES
 
 
 class Gpu(nn.Module):
-    """As a GPU would, it takes a third of its time forward, and gives its gradients one by one in the rest.
+    """Sleeps in place of a GPU: a third of the time for the forward pass, then the gradients come out one by one.
 
     The sleeps end at set times, so they also hide the CPU's work of adding the gradients up.
     """
@@ -74,8 +74,8 @@ def plain_loop(loss_of: Callable[[], torch.Tensor], pieces: int, workers: int, n
 system, size, pieces = sys.argv[1], sys.argv[2], int(sys.argv[3])
 torch.manual_seed(0)
 model = GPT(*SIZES["medium"], context=128, dropout=0) if size == "gpt" else Gpu(int(size))
-loss_of: Callable[..., torch.Tensor] = text_loss if size == "gpt" else lambda card: card()
-# A card's update takes next to no time, and plain SGD comes nearest to that.
+loss_of: Callable[..., torch.Tensor] = text_loss if size == "gpt" else lambda gpu: gpu()
+# A GPU's update takes next to no time, and plain SGD comes nearest to that.
 optimizer = (partial(torch.optim.AdamW, fused=True) if size == "gpt" else torch.optim.SGD)(model.parameters(), lr=1e-4)
 
 if system == "bare":

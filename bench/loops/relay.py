@@ -1,4 +1,9 @@
-"""`stream` serves zeros, `time HOST` prints their bytes a second, `sum ENDPOINT RANK WORKERS MB` a sum's seconds."""
+"""The three roles in bench/relay.py.
+
+stream                          serves zeros over plain TCP
+time HOST                       reads them, and prints the bytes a second
+sum ENDPOINT RANK WORKERS MB    prints the seconds of a sum through the relay
+"""
 
 import socket
 import statistics
@@ -42,4 +47,4 @@ if sys.argv[1] == "stream":
 elif sys.argv[1] == "time":
     print(speed_of(socket.create_connection((sys.argv[2], PORT)).recv, 3))
 else:
-    print(time_sums(sys.argv[2], *map(int, sys.argv[3:])))
+    print(time_sums(sys.argv[2], rank=int(sys.argv[3]), workers=int(sys.argv[4]), megabytes=int(sys.argv[5])))

@@ -1,4 +1,4 @@
-"""It loads no checkpoint after a restart, which flatters it."""
+"""Stock DDP. It loads no checkpoint after a restart, so its pauses are shorter than a real script's."""
 
 from datetime import timedelta
 from itertools import count

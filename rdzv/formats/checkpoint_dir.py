@@ -52,7 +52,7 @@ class CheckpointDir:
             shutil.rmtree(path, ignore_errors=True)
 
     def commit(self, scratch: Path, manifest: Manifest, keep: int) -> None:
-        """Make the files in `scratch` a checkpoint. Only then do older ones go."""
+        """Make the files in `scratch` a checkpoint. Older ones are removed only after that."""
         (scratch / MANIFEST).write_text(manifest.to_text(), encoding="utf-8")
         for path in [*scratch.iterdir(), scratch]:
             flush_to_disk(path)
@@ -61,29 +61,29 @@ class CheckpointDir:
             if not target.exists():
                 rename(scratch, target)
         except OSError:
-            if not target.exists():  # else another node in this folder was quicker
+            if not target.exists():  # if it does, another node that shares this folder stored it first
                 raise
         flush_to_disk(self.folder)
         self._prune(keep)
 
     def remove(self, manifests: list[Manifest]) -> None:
         for manifest in manifests:
-            doomed = scratch_in(self.folder)
+            trash = scratch_in(self.folder)  # renamed first, so that nobody sees half a checkpoint
             with suppress(OSError):
-                (self.folder / manifest.name).rename(doomed)
-                shutil.rmtree(doomed)
+                (self.folder / manifest.name).rename(trash)
+                shutil.rmtree(trash)
 
     def _paths(self) -> list[Path]:
         try:
             paths = [path for path in self.folder.iterdir() if re.fullmatch(NAME_PATTERN, path.name)]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        except OSError as error:  # which `glob` would take for an empty folder
+        except OSError as error:  # `glob` would hide this, and the run would seem to have no checkpoint
             raise DiskError(f"Cannot read {self.folder}: {error.strerror}. Check that disk.") from error
         return sorted(paths, key=lambda path: (int(path.name.split("-")[1]), path.name), reverse=True)
 
     def _set_aside(self, path: Path, damage: Damaged) -> None:
-        if path.exists():  # else it was pruned while we read it
+        if path.exists():  # if not, it was only pruned while we read it
             aside = path.with_name(f"damaged-{path.name}-{time.time_ns()}")
             self._report(f"Checkpoint {path} is damaged: {damage}. Falling back to the one before it.")
             with suppress(OSError):
@@ -106,7 +106,7 @@ def best_of(manifests: list[Manifest]) -> Manifest | None:
 
 
 def verify(folder: Path, manifest: Manifest) -> None:
-    """Only wrong or missing bytes are damage. An error in reading them may pass, and stays an `OSError`."""
+    """Only wrong or missing bytes are damage. A read error may be temporary, so it stays an `OSError`."""
     for name, expected in manifest.files.items():
         try:
             if (size := (folder / name).stat().st_size) != expected.size:

@@ -29,7 +29,7 @@ class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """How far a run has come."""
 
     step: int = Field(default=0, ge=0)  # the number of steps done
-    validation: dict[str, float] | None = None  # once the evaluation after that step is done
+    validation: dict[str, float] | None = None  # None until the evaluation after that step is done
     best_loss: float | None = None  # the lowest validation loss so far
 
     @property
@@ -66,7 +66,7 @@ def describe_pieces(pieces: Pieces) -> File:
 
 
 class Part(BaseModel, frozen=True):
-    """Whose part of a checkpoint this is. Only those of one team fit together."""
+    """Which worker's part of a sharded checkpoint this is. Only the parts of one team fit together."""
 
     team: Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
     rank: int = Field(ge=0, lt=1024)
@@ -88,11 +88,12 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
     @property
     def name(self) -> str:
-        return f"step-{self.position.step:08d}" + ("" if self.position.validation is None else "-evaluated")
+        suffix = "" if self.position.validation is None else "-evaluated"
+        return f"step-{self.position.step:08d}{suffix}"
 
     @property
     def steps(self) -> int | None:
-        """The length that the run had then."""
+        """The number of steps that the run was set to when this was saved."""
         steps = self.identity.adjustable.get("steps", "")
         return int(steps) if steps.isdecimal() else None
 

@@ -34,7 +34,7 @@ def part_dirs(folder: RunFolder) -> list[CheckpointDir]:
 
 
 def assemble(folder: RunFolder, manifest: Manifest, keep: int) -> bool:
-    """Given one part's manifest, make the whole, if all the parts are here. True if this call made it."""
+    """Join the checkpoint that one part's manifest belongs to, if all its parts are here. True if this call did."""
     part = manifest.part
     assert part
     parts = [part.model_copy(update={"rank": rank}) for rank in range(part.size)]
@@ -42,28 +42,38 @@ def assemble(folder: RunFolder, manifest: Manifest, keep: int) -> bool:
     with FileLock(folder.parts / ".lock"):
         if not all(map(Path.exists, sources)):
             return False
-        shelf = CheckpointDir(folder.checkpoints, say)
-        with shelf.scratch() as scratch:
+        checkpoints = CheckpointDir(folder.checkpoints, say)
+        with checkpoints.scratch() as scratch:
             try:
                 _join(sources, scratch)
             except FileNotFoundError:  # a newer part has just taken the place of one
                 return False
             except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
                 raise Damaged(f"the parts of {manifest.name} do not fit together") from error
-            shelf.commit(scratch, manifest.model_copy(update={"part": None, "files": describe_files(scratch)}), keep)
+            whole = manifest.model_copy(update={"part": None, "files": describe_files(scratch)})
+            checkpoints.commit(scratch, whole, keep)
     discard_parts(folder, manifest, except_team=part.team)
     return True
 
 
 def discard_parts(folder: RunFolder, whole: Manifest, except_team: str = "") -> None:
-    """Those that are no newer than a whole checkpoint. A team at work may be writing its next ones."""
+    """Remove the parts that are no newer than a whole checkpoint, and the folders that this empties.
+
+    The folders of `except_team` stay, because its workers may be writing their next parts.
+    """
     with FileLock(folder.parts / ".lock"):
-        for shelf in part_dirs(folder):
-            shelf.remove([each for each in shelf.manifests() if each.position.order <= whole.position.order])
-            if not shelf.manifests() and shelf.folder.name.partition("-")[0] != except_team:
-                with suppress(OSError):  # a part may be arriving in it
-                    is_abandoned = time.time() - shelf.folder.stat().st_mtime > timeouts.abandoned_scratch
-                    shutil.rmtree(shelf.folder) if is_abandoned else shelf.folder.rmdir()
+        for parts in part_dirs(folder):
+            parts.remove([each for each in parts.manifests() if each.position.order <= whole.position.order])
+            if not parts.manifests() and parts.folder.name.partition("-")[0] != except_team:
+                _remove_unless_in_use(parts.folder)
+
+
+def _remove_unless_in_use(folder: Path) -> None:
+    with suppress(OSError):
+        if time.time() - folder.stat().st_mtime > timeouts.abandoned_scratch:
+            shutil.rmtree(folder)
+        else:
+            folder.rmdir()  # fails if a part is arriving in it
 
 
 def _join(sources: Sequence[Path], target: Path) -> None:
@@ -77,15 +87,15 @@ def _join(sources: Sequence[Path], target: Path) -> None:
                 for key, entry in entries.items():
                     found[key].append((file, entry))
             contents.append(json.loads(metadata["tree"]))
-        cuts = {path: dim for content in contents for path, dim in content["cuts"].items()}
+        shard_dims = {path: dim for content in contents for path, dim in content["cuts"].items()}
         tree = {name: reduce(_merged, [each["whole"][name] for each in contents]) for name in contents[0]["whole"]}
-        model_cuts = {path.removeprefix("model/"): dim for path, dim in cuts.items() if path.startswith("model/")}
-        _write(target / MODEL_FILE, pieces[MODEL_FILE], model_cuts, {"format": "pt"})
-        _write(target / STATE_FILE, pieces[STATE_FILE], cuts, {"tree": json.dumps(tree)})
+        model_dims = {path.removeprefix("model/"): dim for path, dim in shard_dims.items() if path.startswith("model/")}
+        _write(target / MODEL_FILE, pieces[MODEL_FILE], model_dims, {"format": "pt"})
+        _write(target / STATE_FILE, pieces[STATE_FILE], shard_dims, {"tree": json.dumps(tree)})
 
 
 def _merged(first: Any, second: Any) -> Any:
-    """Dicts are united, as an optimizer has state only for its own worker's layers. Else the first one counts."""
+    """Dicts are merged, as an optimizer has state only for its worker's layers. Of other values, the first wins."""
     match first, second:
         case {"dict": firsts}, {"dict": seconds}:
             items = {json.dumps(key): [key, value] for key, value in firsts}
@@ -96,16 +106,16 @@ def _merged(first: Any, second: Any) -> Any:
     return first
 
 
-def _write(path: Path, pieces: Mapping[str, list[_Piece]], cuts: Mapping[str, int], metadata: dict[str, str]) -> None:
-    """A tensor that was not cut is taken from the first worker that holds it."""
-    used = {key: found if key in cuts else found[:1] for key, found in pieces.items()}
-    wholes = {key: _whole([entry for _, entry in found], cuts.get(key)) for key, found in used.items()}
+def _write(path: Path, pieces: Mapping[str, list[_Piece]], dims: Mapping[str, int], metadata: dict[str, str]) -> None:
+    """`dims` has the dimension of each sharded tensor. Any other is taken from the first worker that holds it."""
+    used = {key: found if key in dims else found[:1] for key, found in pieces.items()}
+    wholes = {key: _whole([entry for _, entry in found], dims.get(key)) for key, found in used.items()}
     # The widest types first, so that each tensor is aligned.
     order = sorted(wholes, key=lambda key: (-(wholes[key].size // max(1, prod(wholes[key].shape))), key))
     with path.open("wb") as target:
         target.write(header_for({key: wholes[key] for key in order}, metadata))
         for key in order:
-            rows = prod(wholes[key].shape[: cuts.get(key, 0)]) if wholes[key].size else 0
+            rows = prod(wholes[key].shape[: dims.get(key, 0)]) if wholes[key].size else 0
             for row in range(rows):
                 for file, entry in used[key]:
                     first, end = (entry.offset + at * (entry.size // rows) for at in (row, row + 1))
@@ -119,5 +129,5 @@ def _whole(entries: Sequence[Entry], dim: int | None) -> Entry:
         shape[dim] = sum(entry.shape[dim] for entry in entries)
     size = sum(entry.size for entry in entries)
     if size and (size % prod(shape) or len({entry.dtype for entry in entries}) > 1):
-        raise ValueError("pieces of unlike shapes or types")
+        raise ValueError("the shards differ in shape or type")
     return Entry(entries[0].dtype, shape, 0, size)

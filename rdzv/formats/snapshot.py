@@ -38,7 +38,7 @@ class Snapshot:
         return Snapshot(copies, self.tree)
 
     def fingerprint(self) -> str:
-        """Equal for equal bits, on any device: it adds the bits up as integers, in which order cannot matter."""
+        """Equal for equal bits, on any device. It sums the bits as integers, so the order cannot matter."""
         return digest([self.tree, read_numbers([_sum_of_bits(self.tensors[path]) for path in sorted(self.tensors)])])
 
     def write(self, folder: Path) -> None:
@@ -83,12 +83,13 @@ def _as_file(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -
 
 @cache
 def _type_name(dtype: torch.dtype) -> str:
-    """safetensors keeps its table of types to itself, so it is given a tensor to write."""
+    """safetensors' table of type names is private, so we have it write a tensor and read the name back."""
     content = memoryview(save({"one": torch.empty(1, dtype=dtype, device="cpu")}))
     return read_header(partial(read_pieces, [content]))[0]["one"].dtype
 
 
 def encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """Returns `value` as JSON. Its tensors are added to `tensors`, under paths that start with `path`."""
     if isinstance(value, torch.Tensor) and value.layout != torch.strided:
         entries = value.to_sparse().coalesce()
         parts = [entries.indices(), entries.values(), list(value.shape), str(value.layout).removeprefix("torch.")]
@@ -113,7 +114,7 @@ def encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def decode(value: Any, tensors: Mapping[str, torch.Tensor], copy: bool) -> Any:
-    """An optimizer keeps the tensors that it is given, so it gets copies, not views of a file or a message."""
+    """Undoes `encode`. Use `copy` for an optimizer: it keeps its tensors, so they must not be views of a file."""
     match value:
         case {"tensor": path}:
             return tensors[path].clone() if copy else tensors[path]

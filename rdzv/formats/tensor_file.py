@@ -7,10 +7,10 @@ from typing import Any, BinaryIO, NamedTuple
 _LENGTH_BYTES = 8
 
 Read = Callable[[int, int], bytes]
-"""So many bytes of a file, given after the offset of the first."""
+"""`read(offset, size)` returns those bytes of a file."""
 
 Pieces = Sequence[memoryview]
-"""A file's bytes, as they lie in memory."""
+"""A file's content, as consecutive blocks of memory."""
 
 
 class Entry(NamedTuple):
@@ -47,11 +47,12 @@ def read_header(read: Read) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def header_for(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
-    """For tensors that follow it back to back, in this order."""
+    """The header of a file that holds these tensors back to back, in this order."""
     header: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for name, entry in entries.items():
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + entry.size]}
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + entry.size]}
+        end += entry.size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text

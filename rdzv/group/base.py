@@ -1,4 +1,4 @@
-"""The small interface behind which a transport stands, and what is built on it."""
+"""`Group`: the operations that Gloo, NCCL and the relay all provide, and the JSON exchanges built on them."""
 
 import json
 from abc import ABC, abstractmethod
@@ -27,12 +27,12 @@ class Group(ABC):
 
     All workers start the same operations in the same order.
 
-    `wait` raises `GenerationBroken` when a peer is lost. The group and the tensors given to it are then
-    spoilt: the transport may still be writing to them.
+    `wait` raises `GenerationBroken` when a peer is lost. Never use the group or the tensors given to it after that:
+    the transport may still be writing to them.
     """
 
     def __init__(self, rank: int, nodes: list[str], address: str | None, check: Check) -> None:
-        self.address = address  # at which the peers reach this worker, if they do
+        self.address = address  # at which the peers reach this worker; None on the relay
         self.is_direct = address is not None
         self.check = check
         self.rank = rank
@@ -50,10 +50,10 @@ class Group(ABC):
 
     @abstractmethod
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
-        """A broadcast that reaches one worker alone."""
+        """Copy the source's tensor to the target. All workers must start this, as they would a broadcast."""
 
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
-        """Unlike the other operations, this concerns two workers alone, and has a wait of its own."""
+        """Only the two workers take part in a message. It is complete after the returned wait, not after `wait`."""
         raise NotImplementedError
 
     def receive(self, tensor: torch.Tensor, source: int) -> Wait:
@@ -68,12 +68,12 @@ class Group(ABC):
         """Never blocks."""
 
     def flush(self) -> None:
-        """Wait until what was started is on its way. That waits for this worker's device, and for no peer."""
+        """Wait until all started operations are being sent. This waits for the worker's device, never for a peer."""
         return
 
     @property
     def plain(self) -> "Group":
-        """The same workers, for an operation in which some have a host tensor and others a device's."""
+        """This group without NCCL, for an operation in which some workers pass a host tensor and others a GPU's."""
         return self
 
     def gather(self, value: Any) -> list[Any]:
@@ -90,7 +90,7 @@ class Group(ABC):
             ends = [_LENGTH_BYTES + int.from_bytes(line[:_LENGTH_BYTES]) for line in rows]
             if max(ends) <= self._slot_bytes:
                 return [json.loads(line[_LENGTH_BYTES:end]) for line, end in zip(rows, ends, strict=True)]
-            self._slot_bytes = 2 * max(ends)
+            self._slot_bytes = 2 * max(ends)  # a value did not fit; all workers see that, and try again
 
     def broadcast_value(self, value: Any, source: int) -> Any:
         """The source's JSON value. A short one takes a single trip."""
@@ -115,6 +115,8 @@ def _framed(value: Any) -> torch.Tensor:
 
 
 class Alone(Group):
+    """A group of one worker."""
+
     def __init__(self) -> None:
         super().__init__(0, ["this"], LOOPBACK, lambda _: None)
 

@@ -1,4 +1,4 @@
-"""A Gloo group that can be abandoned. Gloo cannot abort an operation, so we stop waiting and leave it be."""
+"""A Gloo group that can be abandoned. Gloo cannot abort an operation, so we only stop waiting for it."""
 
 import atexit
 import ctypes
@@ -36,6 +36,7 @@ _groups_lock = threading.Lock()  # several workers may be threads of one process
 
 @atexit.register
 def _never_free_busy_groups() -> None:
+    """Leak the groups at the exit, which would otherwise wait for their destructors."""
     for group in tuple(_groups):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
@@ -51,7 +52,7 @@ def _keep_until_spent(new: "GlooGroup") -> None:
 
 
 class CannotConnect(GenerationBroken):
-    """Gloo's own failure, as opposed to one that `check` found."""
+    """Gloo itself failed to connect. A lost peer that `check` finds is a plain `GenerationBroken`."""
 
 
 def require_gloo() -> None:
@@ -64,7 +65,7 @@ def require_gloo() -> None:
 def connect(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta, check: Check) -> Any:
     """All workers must be ready for this. `timeout` is for the group's operations.
 
-    The clock is ours, since on Windows and macOS Gloo waits for ever for a connection that has failed.
+    We time the connection ourselves, because on Windows and macOS Gloo waits for ever for one that has failed.
     """
 
     def check_clock(seconds: float) -> None:
@@ -81,7 +82,7 @@ def connect(store: dist.Store, rank: int, size: int, address: str, timeout: time
 
 
 def connect_once_all_are_here(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    """For a plain script, whose workers may come to a new group at different times, and which has no relay."""
+    """For a plain script. Its workers may reach a new group at different times, and cannot fall back to the relay."""
     store.set(f"rdzv/ready/{rank}", "yes")
     store.wait([f"rdzv/ready/{each}" for each in range(size)], timeout)
     try:
@@ -95,8 +96,8 @@ def connect_once_all_are_here(store: dist.Store, rank: int, size: int, address: 
 class _Operation:
     launch: Callable[[torch.Tensor], Any]
     staged: Staged
-    changes_tensor: bool
-    terms: torch.Tensor | None = None  # every worker's tensor, if the adding is left to us
+    changes_tensor: bool = True
+    terms: torch.Tensor | None = None  # of a small sum: every worker's tensor, which `wait` adds up
 
 
 class GlooGroup(Group):
@@ -106,7 +107,7 @@ class GlooGroup(Group):
         self._queued: deque[_Operation] = deque()  # until their tensors have reached the host
         self._launched: list[_Operation] = []
         self._works: list[Any] = []
-        self._messages: dict[Any, int] = {}  # sends and receives that have not ended, and with whom
+        self._messages: dict[Any, int] = {}  # the peer of each send or receive that has not ended
         self._closed = False
         self._gloo = connect(store, rank, self.size, address, timedelta(seconds=timeouts.gloo_connect), check)
         _keep_until_spent(self)
@@ -117,37 +118,42 @@ class GlooGroup(Group):
             return
         options = dist.AllreduceOptions()
         options.timeout = operation_timeout()
-        self._start(_Operation(lambda host: self._gloo.allreduce([host], options), Staged(tensor), True))
+        self._start(_Operation(lambda host: self._gloo.allreduce([host], options), Staged(tensor)))
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> None:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = source, operation_timeout()
-        staged = Staged(tensor, fill=self.rank == source)
-        self._start(_Operation(lambda host: self._gloo.broadcast([host], options), staged, self.rank != source))
+
+        def launch(host: torch.Tensor) -> Any:
+            return self._gloo.broadcast([host], options)
+
+        self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), changes_tensor=self.rank != source))
 
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
-        """As a collective, since the wait for a `recv` cannot be interrupted."""
+        """An all-to-all in which only one share is not empty, because the wait for a `recv` cannot be interrupted."""
         options = dist.AllToAllOptions()
         options.timeout = operation_timeout()
-        sends, takes = (
-            [tensor.numel() * (self.rank == one and rank == other) for rank in range(self.size)]
-            for one, other in ((source, target), (target, source))
-        )
+        sends, receives = [0] * self.size, [0] * self.size  # the number of elements, by peer
+        if self.rank == source:
+            sends[target] = tensor.numel()
+        if self.rank == target:
+            receives[source] = tensor.numel()
 
         def launch(host: torch.Tensor) -> Any:
             flat = host.view(-1)
-            return self._gloo.alltoall_base(flat[: sum(takes)], flat[: sum(sends)], takes, sends, options)
+            return self._gloo.alltoall_base(flat[: sum(receives)], flat[: sum(sends)], receives, sends, options)
 
-        self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), self.rank == target))
+        self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), changes_tensor=self.rank == target))
 
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
         return self._start_message(self._gloo.send, Staged(tensor), target)
 
     def receive(self, tensor: torch.Tensor, source: int) -> Wait:
-        arrival = self._start_message(self._gloo.recv, staged := Staged(tensor, fill=False), source)
+        staged = Staged(tensor, fill=False)
+        wait_for_arrival = self._start_message(self._gloo.recv, staged, source)
 
         def wait() -> None:
-            arrival()
+            wait_for_arrival()
             staged.start_copying_back()
             staged.wait()
 
@@ -184,7 +190,7 @@ class GlooGroup(Group):
         self._messages[work] = peer
 
         def wait() -> None:
-            # On a thread, as a message cannot be polled.
+            # Gloo never shows a message as completed, so a thread has to wait for it.
             with _breaking_the_generation():
                 interruptibly(partial(work.wait, operation_timeout()), self.check)
             del self._messages[work]
@@ -192,11 +198,17 @@ class GlooGroup(Group):
         return wait
 
     def _hang_up(self, peer: int) -> None:
-        """A receive that times out closes the connections. A thread that woke only as Python exits would abort it."""
+        """Wake the threads that still wait for a message: one that woke as Python exits would abort the process.
+
+        Gloo closes its connections when a receive times out, so this starts one that must.
+        """
         self._gloo.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def _start_small_sum(self, tensor: torch.Tensor) -> None:
-        """Gloo's ring takes two trips for each peer. Sending it all to everyone takes one, and all add in one order."""
+        """Send the whole tensor to every peer, which takes one trip. Gloo's ring would take two for each peer.
+
+        All workers add the terms in the same order, so they get the same bits.
+        """
         options = dist.AllToAllOptions()
         options.timeout = operation_timeout()
         terms = torch.empty(self.size, tensor.numel(), dtype=tensor.dtype, device="cpu")
@@ -204,7 +216,7 @@ class GlooGroup(Group):
         def launch(host: torch.Tensor) -> Any:
             return self._gloo.alltoall_base(terms, host.view(1, -1).repeat(self.size, 1), [], [], options)
 
-        self._start(_Operation(launch, Staged(tensor), True, terms))
+        self._start(_Operation(launch, Staged(tensor), terms=terms))
 
     def _start(self, operation: _Operation) -> None:
         self._queued.append(operation)

@@ -28,7 +28,7 @@ class _Arrival(BaseModel):
 
 @dataclass(frozen=True)
 class Meeting:
-    store: dist.Store  # fresh, whatever the launcher's holds
+    store: dist.Store  # empty, even if the launcher's store holds keys from before a restart
     rank: int
     nodes: list[str]
     offers: list[Offer]
@@ -38,8 +38,8 @@ class Meeting:
 def meet(offer: Offer, timeout: timedelta, store_at: str | None = None) -> Meeting:
     if not store_at and int(os.environ.get("WORLD_SIZE", 1)) == 1:
         # Windows has no HashStore. This one removes its file when it is freed.
-        lonely = dist.FileStore(os.path.join(tempfile.gettempdir(), f"rdzv-{secrets.token_hex(6)}"), 1)
-        return Meeting(lonely, 0, ["0"], [offer], addresses.LOOPBACK)
+        own_store = dist.FileStore(os.path.join(tempfile.gettempdir(), f"rdzv-{secrets.token_hex(6)}"), 1)
+        return Meeting(own_store, 0, ["0"], [offer], addresses.LOOPBACK)
     server, rank, size, host = join_store(store_at, timeout) if store_at else _join_launcher(timeout)
     store = dist.PrefixStore(_fresh_prefix(server, rank, size), server)
     address = addresses.own_address(host)
@@ -65,7 +65,11 @@ def _join_launcher(timeout: timedelta) -> tuple[dist.Store, int, int, str]:
 
 
 def _fresh_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """The launcher's store may hold keys from before a restart, so rank 0 answers each worker's own nonce."""
+    """Agree on a prefix that no earlier start has used: rank 0's random nonce.
+
+    A fixed key could hold a value from before a restart. So each worker asks under a nonce of its own, and rank 0
+    keeps answering until all have confirmed.
+    """
     nonce = secrets.token_hex(6)
     if rank > 0:
         store.set(f"rdzv/hello/{rank}", nonce)

@@ -1,4 +1,4 @@
-"""NCCL for what is on the cards, beside the Gloo group that carries the rest."""
+"""NCCL for sums and broadcasts of GPU tensors. A Gloo group of the same workers carries the rest."""
 
 import atexit
 import os
@@ -20,8 +20,9 @@ SPIN_SECONDS = 0.0002
 
 
 class NcclGroup(Group):
-    """A kernel that waits for a lost peer spins until its group is aborted, and any call to the card may get stuck
-    behind it. So a thread of the group's own watches the peers, aborts it, and frees it, which can also block.
+    """A kernel that waits for a lost peer spins until its group is aborted. Any call to the GPU may block behind it.
+
+    So a monitor thread watches the peers and aborts the group. It also frees the group, since that can block too.
     """
 
     def __init__(self, gloo: Group, store: dist.Store, check: Check) -> None:
@@ -35,14 +36,14 @@ class NcclGroup(Group):
         self._discarded = threading.Event()
         self._linger_seconds = 0.0
         self._is_exiting = threading.Event()
-        self._guardian = threading.Thread(target=self._guard, name="rdzv-nccl", daemon=True)
+        self._monitor = threading.Thread(target=self._watch_peers, name="rdzv-nccl", daemon=True)
 
     def connect(self, device: torch.device, check: Check) -> None:
         """Raises what `check` raises, or NCCL's own error."""
         # While NCCL starts, torch holds the lock that an abort needs, by default for 30 minutes. It reads this once.
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(timeouts.nccl_connect))
         nccl = self._nccl = torch_private.nccl_group(self._store, self.rank, self.size, operation_timeout())
-        self._guardian.start()
+        self._monitor.start()
         atexit.register(self._end_now)  # NCCL's threads must not outlive the CUDA runtime
         interruptibly(lambda: self._wait_for(nccl.allreduce([torch.ones(1, device=device)])), check)
 
@@ -68,7 +69,7 @@ class NcclGroup(Group):
         self._gloo.start_transfer(tensor, source, target)
 
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
-        """Under NCCL, two workers that both send first would wait for each other."""
+        """Over Gloo, because under NCCL two workers that both send first would wait for each other."""
         return self._gloo.send(tensor, target)
 
     def receive(self, tensor: torch.Tensor, source: int) -> Wait:
@@ -95,7 +96,7 @@ class NcclGroup(Group):
         self.discard()
 
     def discard(self) -> None:
-        """Let go of NCCL, but not of Gloo."""
+        """Abort NCCL in the background, and leave the Gloo group usable."""
         self._discarded.set()
 
     def _start(self, operation: str, tensor: torch.Tensor, options: Any) -> None:
@@ -112,13 +113,13 @@ class NcclGroup(Group):
         while not (self._failure or work.is_completed()):
             time.sleep(SPIN_SECONDS)
         self._raise_if_failed()
-        work.wait()  # only now, or the card's own stream would wait for a lost peer too
+        work.wait()  # any sooner, and the GPU's compute stream would wait for a lost peer too
 
     def _raise_if_failed(self) -> None:
         if self._failure:
             raise self._failure
 
-    def _guard(self) -> None:
+    def _watch_peers(self) -> None:
         try:
             while not self._discarded.wait(POLL_SECONDS):
                 if since := self._busy_since:
@@ -135,4 +136,4 @@ class NcclGroup(Group):
     def _end_now(self) -> None:
         self._is_exiting.set()
         self.discard()
-        self._guardian.join(timeouts.nccl_linger)
+        self._monitor.join(timeouts.nccl_linger)

@@ -9,10 +9,10 @@ import torch
 
 
 class Staged:
-    """A tensor and its twin on the host. One that is on the host already is its own twin."""
+    """A tensor and its copy in host memory. A tensor that is already on the host is not copied."""
 
     def __init__(self, tensor: torch.Tensor, fill: bool = True) -> None:
-        """With `fill`, start copying to the twin what the device will have computed by now."""
+        """With `fill`, start copying to the host. The copy follows all work that is queued on the device so far."""
         self._tensor = self._host = tensor
         self._copied: torch.cuda.Event | None = None
         if tensor.is_cpu:
@@ -31,7 +31,7 @@ class Staged:
         return self._copied is None or self._copied.query()
 
     def host(self) -> torch.Tensor:
-        """Waits until the twin is filled."""
+        """Waits until the host copy is filled."""
         self.wait()
         return self._host
 
@@ -55,5 +55,5 @@ class Staged:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """So that copies run beside the card's computing."""
+    """Copies on their own stream overlap with the GPU's compute."""
     return torch.cuda.Stream(device)

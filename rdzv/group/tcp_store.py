@@ -1,4 +1,4 @@
-"""The way without etcd: one machine hosts a TCPStore and is never in the group."""
+"""Meeting without etcd: one machine hosts a TCPStore, and is not a worker itself."""
 
 import os
 import socket
@@ -32,7 +32,7 @@ def join_store(address: str, timeout: timedelta) -> tuple[dist.Store, int, int, 
     """The store, this worker's rank, the group's size, and the store's host."""
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-        raise RdzvError("Set WORLD_SIZE to the number of workers, and RANK to another number below it on each.")
+        raise RdzvError("Set WORLD_SIZE to the number of workers, and give each its own RANK, from 0 up.")
     endpoint = parse_endpoints(address, PORT)[0]
     _wait_for(endpoint, time.monotonic() + timeout.total_seconds())
     say(f"Waiting for all {size} workers to reach the store.")

@@ -8,12 +8,12 @@ import torch
 
 from rdzv.group.base import Group
 
-PIECE_BYTES = 32 << 20  # bounds what the sender needs beside its state, on its device and in pinned memory
+PIECE_BYTES = 32 << 20  # limits the sender's extra memory, on its device and pinned
 ALIGNMENT = 16  # of the widest type
 
 
 class PackedTensors:
-    """Tensors laid end to end. On a receiver they only give the shapes, and what arrives is in new host memory."""
+    """Tensors laid end to end. A receiver's tensors only give the shapes: the values arrive in new host memory."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._tensors = tensors
@@ -39,7 +39,7 @@ class PackedTensors:
         return self._flat
 
     def _pack(self, start: int, end: int) -> torch.Tensor:
-        """These bytes of the whole, on the device that has most of them."""
+        """The bytes from `start` to `end`, on the device of the largest tensor among them."""
         placed = zip(self._offsets, self._tensors.values(), strict=True)
         inside = [(at, tensor) for at, tensor in placed if tensor.nbytes and at < end and at + tensor.nbytes > start]
         device = max(inside, key=lambda part: part[1].nbytes)[1].device
@@ -54,7 +54,10 @@ class PackedTensors:
 def broadcast_tensors(
     group: Group, source: int, tensors: Mapping[str, torch.Tensor] | None, extra: Any = None
 ) -> tuple[dict[str, torch.Tensor], Any]:
-    """The source's tensors and JSON `extra`. The others need not know their shapes, and a fault spoils nothing."""
+    """Returns the source's tensors and its JSON `extra`. The other workers pass None.
+
+    They receive into new memory, so a fault in the middle leaves their state as it was.
+    """
     header = None
     if tensors is not None:
         header = [[(name, str(t.dtype).removeprefix("torch."), t.shape) for name, t in tensors.items()], extra]
@@ -64,4 +67,4 @@ def broadcast_tensors(
     for first in range(0, packed.size, PIECE_BYTES):
         packed.start(group, source, first, PIECE_BYTES)
         group.wait()
-    return packed.open() if tensors is None else dict(tensors), extra
+    return (packed.open() if tensors is None else dict(tensors)), extra

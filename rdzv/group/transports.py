@@ -19,7 +19,7 @@ from rdzv.group.waiting import Check
 
 
 class Offer(BaseModel, frozen=True):
-    """What a worker brings to a group."""
+    """What a worker tells the others about its GPU and its NCCL."""
 
     name: str
     gpu: str = ""  # its UUID
@@ -40,20 +40,20 @@ def why_not_nccl(offers: Sequence[Offer]) -> str | None:
 
 
 class Transports:
-    """One worker's side of the choice, from group to group."""
+    """Chooses the transport of each of a worker's groups, and remembers where NCCL has failed."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         require_gloo()
         self._device = device
         self._told = ""
-        self._troubles: dict[frozenset[str], str] = {}  # by the set of cards, so that no regroup waits for it again
+        self._failures: dict[frozenset[str], str] = {}  # by set of GPUs, so that a regroup does not try them again
         gpu = _gpu_id(device)
         obstacle = _obstacle(device, gpu)
         version = ".".join(map(str, torch.cuda.nccl.version()[:3])) if device.type == "cuda" and not obstacle else ""
         self.offer = Offer(name=name, gpu=gpu or "", no_nccl=obstacle, nccl_version=version)
 
     def fastest(self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check) -> Group:
-        """NCCL beside `gloo` if every worker has it and a GPU of its own, and it connects. Else `gloo`."""
+        """An NCCL group, if every worker has NCCL and its own GPU, and if it connects. Otherwise `gloo`."""
         reason, group = why_not_nccl(offers), gloo
         if reason is None:
             group, reason = self._try_nccl(gloo, offers, store, check)
@@ -66,7 +66,7 @@ class Transports:
         )
 
     def announce(self, choice: str) -> None:
-        """Once, until it changes."""
+        """Print the choice, unless it is the same as the last one."""
         if choice != self._told:
             self._told = choice
             say(choice)
@@ -74,13 +74,15 @@ class Transports:
     def _try_nccl(
         self, gloo: Group, offers: Sequence[Offer], store: dist.Store, check: Check
     ) -> tuple[Group, str | None]:
-        cards, store = frozenset(offer.gpu for offer in offers), dist.PrefixStore("nccl", store)
+        gpus, store = frozenset(offer.gpu for offer in offers), dist.PrefixStore("nccl", store)
 
-        def anyones(trouble: str) -> str | None:
-            troubles = zip(offers, gloo.gather(trouble), strict=True)
-            return next((f"{offer.name} {each}" for offer, each in troubles if each), None)
+        def gather_failure(own: str) -> str | None:
+            """The first worker's failure, if any has one."""
+            failures = zip(offers, gloo.gather(own), strict=True)
+            return next((f"{offer.name} {each}" for offer, each in failures if each), None)
 
-        if reason := anyones(self._troubles.get(cards, "")):  # which also starts everyone's clock together
+        # This gather also makes all workers start the connection's timeout together.
+        if reason := gather_failure(self._failures.get(gpus, "")):
             return gloo, reason
 
         def check_connecting(seconds: float) -> None:
@@ -90,7 +92,7 @@ class Transports:
             if seconds > 1 and store.check(["failed"]):
                 raise _FailedElsewhere
 
-        nccl, trouble = NcclGroup(gloo, store, check), ""
+        nccl, failure = NcclGroup(gloo, store, check), ""
         with ExitStack() as unless_chosen:
             unless_chosen.callback(nccl.discard)
             try:
@@ -100,17 +102,17 @@ class Transports:
             except _FailedElsewhere:
                 pass
             except (RuntimeError, TimeoutError) as error:
-                trouble = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
+                failure = f"could not start NCCL ({str(error).strip().splitlines()[0]})"
                 store.set("failed", "yes")
-            if reason := anyones(trouble):
-                self._troubles[cards] = trouble  # only now is it known that the cause was no lost peer
+            if reason := gather_failure(failure):
+                self._failures[gpus] = failure  # all peers have answered, so the cause was not a lost one
                 return gloo, reason
             unless_chosen.pop_all()
         return nccl, None
 
 
 class _FailedElsewhere(Exception):
-    """Another worker has given NCCL up, and will say why."""
+    """Another worker has given up on NCCL, and will say why."""
 
 
 def _gpu_id(device: torch.device) -> str | None:

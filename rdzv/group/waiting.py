@@ -10,13 +10,13 @@ from rdzv.base.threads import in_background
 POLL_SECONDS = 0.025
 
 Check = Callable[[float], None]
-"""Hears how many seconds a wait has lasted, and raises `GenerationBroken` to end it."""
+"""Is called with the seconds that a wait has lasted, and raises `GenerationBroken` to end it."""
 
 Result = TypeVar("Result")
 
 
 def interruptibly(call: Callable[[], Result], check: Check) -> Result:
-    """For a call that cannot be cancelled. If `check` raises, the call is left to itself."""
+    """Run a call that cannot be cancelled on a thread. If `check` raises, that thread is left running."""
     future, started = in_background(call, "rdzv-connect"), time.monotonic()
     while not wait([future], POLL_SECONDS).done:
         check(time.monotonic() - started)

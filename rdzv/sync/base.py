@@ -1,4 +1,4 @@
-"""What a step asks of a way to combine gradients, and the one that keeps them on this worker."""
+"""`Exchange`: the interface through which a step combines its gradients, in any mode."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,17 +10,17 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Totals:
-    """What the workers have told each other of a step."""
+    """A step's totals over all workers."""
 
     weight: float
     own_weight: float
-    used: Sequence[bool]  # by parameter: no gradient is not a zero gradient, as the optimizer then skips it
+    used: Sequence[bool]  # by parameter; an unused one must keep `grad=None`, so that the optimizer skips it
 
 
 class Exchange:
-    """One step's gradients on their way. Nothing lasting changes before `finish`, so a step can be dropped.
+    """The exchange of one step's gradients. Nothing lasting changes before `finish`, so a step can be dropped.
 
-    This plain one sends nothing, and leaves each worker with the mean over its own samples.
+    This base class sends nothing, and leaves each worker with the mean over its own samples.
     """
 
     def __init__(self, parameters: Sequence[nn.Parameter], factor: float) -> None:
@@ -28,15 +28,15 @@ class Exchange:
         self.parameters = parameters
         self.factor = factor
         self.first_sent_at: float | None = None
-        self.seconds_in_backward = 0.0  # that sending took from the backward pass
-        self.is_stale = False  # a gradient changed after it had left
+        self.seconds_in_backward = 0.0  # spent on sending during the backward pass
+        self.is_stale = False  # a gradient changed after it was sent
 
     @contextmanager
     def during_last_backward(self) -> Iterator[None]:
         yield
 
     def send(self) -> None:
-        """Start whatever has not left yet. It has arrived after the group's next `wait`."""
+        """Start sending all that is not sent yet. The group's next `wait` completes it."""
 
     def finish(self, totals: Totals) -> None:
         """Set each gradient to the mean."""

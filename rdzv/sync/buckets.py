@@ -27,7 +27,7 @@ class Bucket:
 
 
 class Buckets:
-    """Belongs to one group, since a group that breaks takes its buffers with it."""
+    """Flat buffers for one group only: after a fault, its abandoned operations may still write to them."""
 
     def __init__(
         self, group: Group, tensors: Sequence[torch.Tensor], wire_type: WireType, most_bytes: float = float("inf")
@@ -37,7 +37,7 @@ class Buckets:
         self.slots: dict[int, torch.Tensor] = {}  # for each tensor, its place in a bucket
         indices: list[int] = []
         size = 0
-        for index in reversed(range(len(tensors))):  # as a backward pass finishes them
+        for index in reversed(range(len(tensors))):  # the order in which a backward pass finishes them
             dtype = wire_type(tensors[index].dtype)
             if indices and (size >= most_bytes or dtype != wire_type(tensors[indices[0]].dtype)):
                 self._add(tensors, indices, wire_type)

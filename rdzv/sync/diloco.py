@@ -19,11 +19,13 @@ BUCKET_BYTES = 8 << 20
 
 
 class Rounds:
+    """DiLoCo's state between merges, and the merge itself."""
+
     def __init__(self, parameters: Mapping[nn.Parameter, str], settings: Sync) -> None:
         self._parameters = {name: parameter for parameter, name in parameters.items() if parameter.requires_grad}
         self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
         self._settings = settings
-        # On the host, since they are seldom needed, and a card's memory is dear.
+        # On the host, since they are seldom needed, and GPU memory is scarce.
         self._anchors: dict[str, torch.Tensor] = {}  # the weights after the last outer step
         self._momenta: dict[str, torch.Tensor] = {}
         self._outer_steps = 0
@@ -51,11 +53,12 @@ class Rounds:
 
     @torch.no_grad()
     def merge(self, group: Group, step: int) -> None:
-        """Average the copies that have the furthest one's last merge in common. The others must heal afterwards."""
+        """Average the copies. One that missed the furthest worker's last merge is left out, and must heal."""
         everyone = group.gather([step, self.merged_at, self.weight])
         furthest, merged_at, _ = max(everyone)
         takes_part = self.merged_at == merged_at
-        if group.size > 1 and (total := sum(weight for _, theirs, weight in everyone if theirs == merged_at)):
+        total = sum(weight for _, theirs, weight in everyone if theirs == merged_at)
+        if group.size > 1 and total:
             self._average(group, self.weight / total if takes_part and self._anchors else None)
         if takes_part and step == furthest:
             if self.is_due(step):
@@ -64,7 +67,10 @@ class Rounds:
             self.merged_at, self.weight = step, 0.0
 
     def _average(self, group: Group, part: float | None) -> None:
-        """Changes travel, not weights, so 16 bits are plenty."""
+        """`part` is this copy's fraction of the average, or None if it is left out.
+
+        Only the changes since the anchors are sent, so 16 bits are enough.
+        """
         parameters, names = self._parameters, list(self._parameters)
 
         def change(index: int) -> torch.Tensor | None:
@@ -79,7 +85,7 @@ class Rounds:
                 parameters[name].copy_(self._anchors[name] + sums.slots[index])
 
     def _outer_step(self) -> None:
-        """Nesterov's, with the round's change in the place of a gradient."""
+        """SGD with Nesterov momentum, which takes the round's change for its gradient."""
         rate, decay = self._settings.outer_lr, self._settings.outer_momentum
         for name, parameter in self._parameters.items():
             anchor, momentum = self._anchors[name], self._momenta[name]

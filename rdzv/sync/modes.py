@@ -1,4 +1,4 @@
-"""The four modes: what each does at a step, between steps, and adds to a replica's state."""
+"""The four sync modes: what each does in a step and between steps, and what it adds to a replica's state."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -18,7 +18,7 @@ Parameters = Mapping[nn.Parameter, str]
 
 
 class Mode:
-    """As it stands, this is `exact`: every gradient is summed in full at every step."""
+    """The base class is the mode `exact`: every gradient is summed in full at every step."""
 
     state: Stateful | None = None
     trains_copies = False  # whether each worker has its own optimizer state and, between merges, its own weights
@@ -34,19 +34,19 @@ class Mode:
             return Exchange(parameters, factor)
         layout = [id(each) for each in parameters]
         if self._buckets is None or self._buckets[:2] != (group, layout):
-            self._buckets = None  # first, to make room
+            self._buckets = None  # free the old buffers before the new ones are allocated
             self._buckets = group, layout, Buckets(group, parameters, self.wire_type, self.settings.bucket_mb * 1e6)
         return Summing(parameters, factor, self._buckets[2])
 
     @cached_property
-    def compression_costs(self) -> tuple[float, float]:
+    def compression_costs(self) -> powersgd.Costs:
         return powersgd.costs([each for each in self._parameters if each.requires_grad], self.settings.rank)
 
     def is_warming_up(self, step: int) -> bool:
         return False
 
     def committed(self, own_weight: float, step: int) -> None:
-        """This worker's part of a step now counts."""
+        """Called when a step has been committed."""
 
     def merge_is_due(self, step: int) -> bool:
         return False

@@ -1,8 +1,11 @@
-"""`sync=powersgd` (arXiv 1905.13727): a few directions of each gradient matrix travel, and the rest waits its turn."""
+"""`sync=powersgd` (arXiv 1905.13727): send a low-rank approximation of each gradient matrix.
+
+What the approximation leaves out is kept as an error, and added to the next step's gradient.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,7 +15,12 @@ from rdzv.sync.base import Exchange, Totals, gradient_to_fill
 from rdzv.sync.buckets import Buckets, full_width
 from rdzv.sync.summing import Summing
 
-MOST_TRIED = 16_000_000  # numbers
+MAX_TRIAL_ELEMENTS = 16_000_000
+
+
+class Costs(NamedTuple):
+    sent_fraction: float  # of the gradients' bytes
+    seconds: float  # of arithmetic in one step
 
 
 def is_worth_compressing(tensor: torch.Tensor, rank: int) -> bool:
@@ -24,23 +32,26 @@ def compressed_size(tensor: torch.Tensor, rank: int) -> int:
 
 
 @torch.no_grad()
-def costs(parameters: Sequence[nn.Parameter], rank: int) -> tuple[float, float]:
-    """The fraction of the bytes that would travel, and a step's seconds of arithmetic, from a trial on this device."""
+def costs(parameters: Sequence[nn.Parameter], rank: int) -> Costs:
+    """Estimate what PowerSGD would cost, by timing its arithmetic on some of the parameters."""
     large = [each for each in parameters if is_worth_compressing(each, rank)]
     total, to_compress = sum(map(torch.numel, parameters)), sum(map(torch.numel, large))
     fraction = 1 - (to_compress - sum(compressed_size(each, rank) for each in large)) / max(1, total)
     tried, started = 0, time.perf_counter()
-    for matrix in (each.flatten(1).float() for each in large if tried < MOST_TRIED):
+    for parameter in large:
+        if tried >= MAX_TRIAL_ELEMENTS:
+            break
+        matrix = parameter.flatten(1).float()
         scratch = matrix + matrix
         left = scratch @ scratch.new_ones(scratch.shape[1], rank)
         right = scratch.T @ left
-        torch.mm(left, right.T, out=scratch.addmm_(left, right.T))[0, 0].item()
+        torch.mm(left, right.T, out=scratch.addmm_(left, right.T))[0, 0].item()  # `item` waits for the device
         tried += matrix.numel()
-    return fraction, (time.perf_counter() - started) * to_compress / max(1, tried)
+    return Costs(fraction, (time.perf_counter() - started) * to_compress / max(1, tried))
 
 
 class Memory:
-    """What lasts from step to step. The directions are part of the replica; the errors are this worker's own."""
+    """PowerSGD's state. The directions (Q) are the same on all workers, and saved. The errors are this worker's own."""
 
     def __init__(self, parameters: Mapping[nn.Parameter, str], rank: int) -> None:
         self.rank = rank
@@ -53,7 +64,7 @@ class Memory:
         }
         self.errors: dict[nn.Parameter, torch.Tensor] = {}
         self.usual_weight = 0.0
-        self.step = 0  # after which the errors were left
+        self.step = 0  # that the errors come from
 
     def state_dict(self) -> dict[str, Any]:
         directions = {self._names[parameter]: value for parameter, value in self.directions.items()}
@@ -66,7 +77,7 @@ class Memory:
 
 
 class PowerSGD(Exchange):
-    """Each matrix M, with its error added, is taken to be P Qᵀ. P comes from the last step's Q, and Q from P."""
+    """Each matrix M, with its error added, is approximated as P Qᵀ. P comes from the last step's Q, and Q from P."""
 
     def __init__(
         self, parameters: Sequence[nn.Parameter], factor: float, group: Group, memory: Memory, step: int
@@ -80,7 +91,7 @@ class PowerSGD(Exchange):
         small = [parameters[index] for index in self._small]
         self._whole = Summing(small, factor, Buckets(group, small, full_width))
         if memory.step != step - 1:
-            memory.errors.clear()  # this worker has been away
+            memory.errors.clear()  # they are stale: this worker has missed steps
 
     @torch.no_grad()
     def send(self) -> None:
@@ -117,7 +128,7 @@ class PowerSGD(Exchange):
         memory.usual_weight, memory.step = totals.weight, self._step
 
     def _with_error(self, parameter: nn.Parameter) -> torch.Tensor:
-        """In the gradient's own memory, where its layout allows."""
+        """The gradient as a matrix, plus its error. It reuses the gradient's memory if the layout allows."""
         matrix = gradient_to_fill(parameter).flatten(1).to(full_width(parameter.dtype))
         if self.factor != 1:
             matrix.mul_(self.factor)
@@ -126,7 +137,7 @@ class PowerSGD(Exchange):
 
 
 def _orthonormal(sums: Buckets) -> dict[int, torch.Tensor]:
-    """On the host and in fp64, since devices differ in the signs that they choose, and all workers must agree."""
+    """QR runs on the host and in fp64, because devices choose different signs and all workers must agree."""
     for bucket in sums.buckets:
         host = bucket.flat.cpu().double()
         sizes = [sums.slots[index].numel() for index in bucket.indices]

@@ -1,4 +1,4 @@
-"""Loss scaling for fp16. Each worker has its own scale and undoes it before the sum, so cards may be mixed."""
+"""Loss scaling for fp16. Each worker has its own scale and undoes it before the sum, so GPUs may be mixed."""
 
 FIRST_SCALE = 2.0**10
 SMALLEST_SCALE = 2.0**-24

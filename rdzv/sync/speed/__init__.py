@@ -1,1 +1,1 @@
-"""Sharing a step by the workers' speeds, and telling the user what that comes to."""
+"""Sharing a step by the workers' speeds, and reporting how fast the cluster is."""

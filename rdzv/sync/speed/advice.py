@@ -46,7 +46,7 @@ def verdict(profile: Profile) -> str:
 
 
 def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float]) -> str:
-    """`links` has each node's speed of transfer, in any unit. Without it, no node is advised to leave."""
+    """`links` has the speed of each node's link, in any unit. If it is empty, no node is advised to leave."""
     after = dict.fromkeys(("powersgd", "diloco"), f", after its {costs.warmup_steps} exact steps")
     options = {f"sync={name}{after.get(name, '')}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
     options |= dict(_gains_of_other_changes(profile, links))
@@ -61,12 +61,12 @@ def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, f
 
 
 def gains_of_modes(profile: Profile, mode: ModeName, costs: Costs) -> dict[str, float]:
-    """Only a mode that sends every gradient shows what the link can do."""
+    """The speed-up to expect of each other mode. Only `exact` and `half` load the link enough for a forecast."""
     if mode not in ("exact", "half"):
         return {}
     last = profile.last_to_arrive
     trip = min(costs.round_trip, last.exchange)
-    whole = (last.exchange - trip + last.ahead) * (2 if mode == "half" else 1)  # for every gradient, in full
+    whole = (last.exchange - trip + last.ahead) * (2 if mode == "half" else 1)  # to send all in 32 bits
     syncs = {
         "half": trip + last.packing + max(0, whole / 2 - last.ahead),
         "powersgd": 2 * trip + costs.compressing_seconds + whole * costs.compressed_fraction,
@@ -96,7 +96,7 @@ def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Ite
 
 def _seconds_without(node: str, profile: Profile, links: Mapping[str, float]) -> float:
     def traffic(workers: int) -> float:
-        return (workers - 1) / workers  # of a sum in a ring
+        return (workers - 1) / workers  # proportional to the bytes of a ring all-reduce
 
     rest = [pace for pace, at in zip(profile.paces, profile.nodes, strict=True) if at != node]
     quicker = min(speed for at, speed in links.items() if at != node) / min(links.values())

@@ -1,4 +1,7 @@
-"""Sharing a step's micro-batches by speed. Each worker times itself, and all draw the same conclusions."""
+"""Sharing a step's micro-batches, called pieces here, by speed.
+
+Each worker times itself and tells the others. All compute the same shares from those times.
+"""
 
 import heapq
 import statistics
@@ -9,13 +12,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 STEPS_REMEMBERED = 3  # the median then ignores one odd step, and follows the second
-CLEAR_GAIN = 0.15  # shares change at once for this much of a step's time,
-SMALL_GAIN, SMALL_GAIN_STEPS = 0.02, 8  # or for this much when it lasts
-IDLE_PIECES_BEFORE_TRIAL = 50  # so that trials cost the others at most a fiftieth
+CLEAR_GAIN = 0.15  # shares change at once if that saves this fraction of a step's time
+SMALL_GAIN, SMALL_GAIN_STEPS = 0.02, 8  # a smaller saving has to last for this many steps
+IDLE_PIECES_BEFORE_TRIAL = 50  # so that timing an idle worker again costs the others at most 2%
 
 
 class Pace(NamedTuple):
-    """A worker's seconds."""
+    """How many seconds a worker needs."""
 
     per_piece: float = 0.0  # 0: not known yet
     per_step: float = 0.0  # for the update
@@ -34,13 +37,14 @@ class Share:
 
     def __call__(self, pieces: int) -> range:
         """Which of a step's `pieces` micro-batches are this worker's. It may be none."""
-        counts = divide(self._paces, pieces)
-        return range(first := sum(counts[: self._rank]), first + counts[self._rank])
+        counts = allocate(self._paces, pieces)
+        first = sum(counts[: self._rank])
+        return range(first, first + counts[self._rank])
 
 
 @lru_cache(maxsize=16)
-def divide(paces: tuple[Pace, ...], pieces: int) -> tuple[int, ...]:
-    """Each piece goes to whoever would be done with it first, which ends the step as early as can be."""
+def allocate(paces: tuple[Pace, ...], pieces: int) -> tuple[int, ...]:
+    """Each worker's number of pieces. A piece goes to whoever would finish it first, which gives the shortest step."""
     counts = [0] * len(paces)
     queue = [(0 if pace.wants_trial else pace.seconds_for(1), rank) for rank, pace in enumerate(paces)]
     heapq.heapify(queue)
@@ -57,11 +61,11 @@ def step_seconds(paces: Sequence[Pace], counts: Sequence[int]) -> float:
 
 def best_seconds(paces: Sequence[Pace], pieces: int) -> float:
     settled = tuple(pace._replace(wants_trial=False) for pace in paces)
-    return step_seconds(settled, divide(settled, pieces))
+    return step_seconds(settled, allocate(settled, pieces))
 
 
 class Stopwatch:
-    """This worker's own pace. It lasts from group to group."""
+    """Measures this worker's pace. It is kept across regroups."""
 
     def __init__(self) -> None:
         self._per_piece: deque[float] = deque(maxlen=STEPS_REMEMBERED)
@@ -101,23 +105,23 @@ class Balance:
 
     def __init__(self, rank: int, paces: Sequence[Pace]) -> None:
         self._rank = rank
-        self.latest = self._in_force = _with_guesses(paces)
+        self.latest = self._current = _with_guesses(paces)
         self._steps_with_gain = 0
 
     def share(self, is_evaluation: bool) -> Share:
         """An evaluation has more pieces than a step, so it can follow differences that a step cannot."""
         return Share(
-            self._rank, tuple(Pace(pace.per_piece) for pace in self.latest) if is_evaluation else self._in_force
+            self._rank, tuple(Pace(pace.per_piece) for pace in self.latest) if is_evaluation else self._current
         )
 
     def observe(self, paces: Sequence[Pace], pieces: int) -> None:
         self.latest = _with_guesses(paces)
-        present = step_seconds(self.latest, divide(self._in_force, pieces))
+        present = step_seconds(self.latest, allocate(self._current, pieces))
         gain = 1 - best_seconds(self.latest, pieces) / present if present else 0
         self._steps_with_gain = self._steps_with_gain + 1 if gain > SMALL_GAIN else 0
-        trials_change = [pace.wants_trial for pace in self.latest] != [pace.wants_trial for pace in self._in_force]
+        trials_change = [pace.wants_trial for pace in self.latest] != [pace.wants_trial for pace in self._current]
         if trials_change or gain > CLEAR_GAIN or self._steps_with_gain >= SMALL_GAIN_STEPS:
-            self._in_force, self._steps_with_gain = self.latest, 0
+            self._current, self._steps_with_gain = self.latest, 0
 
 
 def _with_guesses(paces: Sequence[Pace]) -> tuple[Pace, ...]:

@@ -13,10 +13,10 @@ class Spent(NamedTuple):
 
     pieces: int = 0
     compute: float = 0.0  # its micro-batches and its update
-    packing: float = 0.0  # getting the gradients ready to leave
+    packing: float = 0.0  # preparing the gradients for sending
     exchange: float = 0.0  # waiting for slower workers, and then for the link
-    ahead: float = 0.0  # how long its first gradients had been on their way by then
-    merge: float = 0.0  # a step's part of the last merge of weights
+    ahead: float = 0.0  # how long it had been sending by the time that it began to wait
+    merge: float = 0.0  # the last merge of weights, spread over the steps between two merges
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Profile:
 
     @property
     def last_to_arrive(self) -> Spent:
-        """It waits for nobody, so all of its exchange is the link's."""
+        """The times of each step's last worker. It waits for nobody, so its exchange shows what the link takes."""
         return _mean([min(step, key=lambda each: each.exchange) for step in self.steps])
 
     @property
@@ -72,4 +72,10 @@ class Profile:
 
 
 def _mean(spent: Sequence[Spent]) -> Spent:
-    return Spent(0, *map(fmean, list(zip(*spent, strict=True))[1:]))
+    return Spent(
+        compute=fmean(each.compute for each in spent),
+        packing=fmean(each.packing for each in spent),
+        exchange=fmean(each.exchange for each in spent),
+        ahead=fmean(each.ahead for each in spent),
+        merge=fmean(each.merge for each in spent),
+    )

@@ -13,16 +13,16 @@ from rdzv.sync.speed.profile import Profile, Spent
 SETTLING_STEPS, SETTLING_SECONDS = 4, 15  # whichever ends first; shares follow the speeds by then
 POINT_SECONDS = 2
 VERDICT_SECONDS, VERDICT_STEPS = 8, 3
-NEWSWORTHY = 1.25  # a change of the speed-up by this factor is told again
+REPORT_AGAIN_FACTOR = 1.25  # when the speed-up has changed by this much
 
 
 class Reporter:
-    """Time is what the workers have told each other, so all of them report the same at the same step."""
+    """It reads no clock, only the times that the workers have exchanged. So all report the same at the same step."""
 
     def __init__(
         self, names: Sequence[str], nodes: Sequence[str], mode: Mode, log: Callable[[str, float], None]
     ) -> None:
-        self._names = [name + f" #{names[:at].count(name) + 1}" * (name in names[:at]) for at, name in enumerate(names)]
+        self._names = _numbered(names)
         self._nodes = nodes
         self._mode = mode
         self._log = log
@@ -30,8 +30,8 @@ class Reporter:
         self._point = _Window()
         self._verdict = _Window()
         self._was_warming_up = False
-        self._told: float | None = None
-        self._news: Profile | None = None  # to be told after this step
+        self._reported_speedup: float | None = None
+        self._to_report: Profile | None = None  # after this step
         self.speedup: float | None = None
 
     def add(self, step: int, spent: Sequence[Spent], paces: Sequence[Pace]) -> None:
@@ -42,7 +42,7 @@ class Reporter:
             return
         is_warming_up = self._mode.is_warming_up(step)
         if self._was_warming_up and not is_warming_up:
-            self._verdict, self._told, self._news = _Window(), None, None
+            self._verdict, self._reported_speedup, self._to_report = _Window(), None, None
         self._was_warming_up = is_warming_up
 
         self._point.add(spent)
@@ -53,25 +53,31 @@ class Reporter:
             self._verdict.add(spent)
         if self._verdict.seconds >= VERDICT_SECONDS and len(self._verdict.steps) >= VERDICT_STEPS:
             profile = Profile(self._names, self._nodes, paces, self._verdict.steps)
-            if len(profile.alone) > 1 and not (
-                self._told and 1 / NEWSWORTHY < profile.speedup / self._told < NEWSWORTHY
-            ):
-                self._news, self._told = profile, profile.speedup
+            if len(profile.alone) > 1 and self._has_changed(profile.speedup):
+                self._to_report, self._reported_speedup = profile, profile.speedup
             self._verdict = _Window()
 
-    def tell(self, group: Group) -> None:
-        """Between steps, as a forecast has to try the links."""
-        profile, self._news, settings = self._news, None, self._mode.settings
-        if profile and self._was_warming_up:
+    def report(self, group: Group) -> None:
+        """All workers call this between steps, because a forecast has to time the links."""
+        profile, self._to_report = self._to_report, None
+        if profile is None:
+            return
+        settings = self._mode.settings
+        if self._was_warming_up:
             gain = advice.gains_of_modes(profile, "exact", self._costs(group))[settings.mode]
             after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
             say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
-        elif profile and advice.is_good(profile):
+        elif advice.is_good(profile):
             say(advice.verdict(profile))
-        elif profile:
+        else:
             links = measure_links(group) if group.node_count > 2 and group.is_direct else {}
             relay = "" if group.is_direct else "\nA direct group would be faster than the relay: see `rdzv doctor`."
             say(f"{advice.verdict(profile)}\n{advice.advice(profile, settings.mode, self._costs(group), links)}{relay}")
+
+    def _has_changed(self, speedup: float) -> bool:
+        if not self._reported_speedup:
+            return True
+        return not 1 / REPORT_AGAIN_FACTOR < speedup / self._reported_speedup < REPORT_AGAIN_FACTOR
 
     def _plot(self, profile: Profile) -> None:
         self.speedup = profile.speedup
@@ -82,7 +88,22 @@ class Reporter:
 
     def _costs(self, group: Group) -> advice.Costs:
         round_trip, settings = measure_round_trip(group), self._mode.settings
-        return advice.Costs(*self._mode.compression_costs, settings.every, settings.warmup_steps, round_trip)
+        return advice.Costs(
+            compressed_fraction=self._mode.compression_costs.sent_fraction,
+            compressing_seconds=self._mode.compression_costs.seconds,
+            merge_every=settings.every,
+            warmup_steps=settings.warmup_steps,
+            round_trip=round_trip,
+        )
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """Workers of the same name become `pc`, `pc #2` and so on."""
+    numbered = []
+    for rank, name in enumerate(names):
+        earlier = names[:rank].count(name)
+        numbered.append(f"{name} #{earlier + 1}" if earlier else name)
+    return numbered
 
 
 class _Window:

@@ -27,6 +27,7 @@ class StepTimer:
         return self._reporter.speedup if self._reporter else None
 
     def introduction(self) -> Any:
+        """What this worker tells a new group. `join` takes one from each worker."""
         return [worker_name(), self._stopwatch.pace]
 
     def join(self, group: Group, introductions: Sequence[Any]) -> None:
@@ -42,7 +43,7 @@ class StepTimer:
         return self._balance.share(is_evaluation)
 
     def computed(self, pieces: int, packing: float, ahead: float) -> Any:
-        """Gives what to tell the others."""
+        """Returns this worker's timings, for the step's exchange."""
         self._spent = Spent(pieces, self._lap() - packing, packing, ahead=ahead)
         if self._is_evaluation:
             return None
@@ -74,7 +75,7 @@ class StepTimer:
 
     def between_steps(self, group: Group) -> None:
         if self._reporter:
-            self._reporter.tell(group)
+            self._reporter.report(group)
 
     def _lap(self) -> float:
         now = time.perf_counter()

@@ -14,14 +14,13 @@ from train.tasks.corpus import python_manual
 
 STEPS, BATCH, CONTEXT = 4, 16, 64
 SETTINGS = [
-    *(
-        "task=text",
-        "task.size=large",
-        f"task.context={CONTEXT}",
-        "task.sample_bytes=0",
-        "checkpoint.every_seconds=9999",
-    ),
-    *(f"trainer.global_batch={BATCH}", "trainer.micro_batch=2"),
+    "task=text",
+    "task.size=large",
+    f"task.context={CONTEXT}",
+    "task.sample_bytes=0",
+    "checkpoint.every_seconds=9999",
+    f"trainer.global_batch={BATCH}",
+    "trainer.micro_batch=2",
 ]
 
 
@@ -30,8 +29,10 @@ def _readings(node: Any, moment: str) -> list[dict[str, Any]]:
     return [each for each in found if each["moment"] == moment and (moment != "step" or each["held"])]
 
 
-def _scale_up(nodes: list[Any], moment: str) -> float:
-    return float(max(_readings(node, moment)[-1]["peak"] - _readings(node, "empty")[0]["peak"] for node in nodes) / 1e6)
+def _peak_growth(nodes: list[Any], moment: str) -> float:
+    """The most megabytes that a node has needed by this moment, beyond what it needed before it built the model."""
+    growths = [_readings(node, moment)[-1]["peak"] - _readings(node, "empty")[0]["peak"] for node in nodes]
+    return float(max(growths) / 1e6)
 
 
 def _measure(mode: str, text: bytes) -> tuple[float, ...]:
@@ -53,7 +54,7 @@ def _measure(mode: str, text: bytes) -> tuple[float, ...]:
             print(*(node.output for node in first + resumed), file=sys.stderr)
             seconds = median(later["time"] - each["time"] for each, later in pairwise(_readings(first[0], "step")))
             held = max(_readings(node, "step")[-1]["held"] for node in first) / 1e6
-            peaks = _scale_up(first, "step"), _scale_up(first, "ready"), _scale_up(resumed, "ready")
+            peaks = _peak_growth(first, "step"), _peak_growth(first, "ready"), _peak_growth(resumed, "ready")
             return BATCH * CONTEXT / seconds, held, *peaks
         finally:
             lab.close()
@@ -68,9 +69,9 @@ def run() -> None:
         "At a resume, MB",
     ]
     print(f"| `parallel` | {' | '.join(columns)} |\n" + "|---" * 6 + "|")
-    text, peer = python_manual()[:20_000], None
+    text, baseline = python_manual()[:20_000], None
     for mode in ("data", "fsdp", "pipeline", "tensor"):
         figures = _measure(mode, text)
-        peer = peer or figures
-        cells = [f"{own:,.0f} ({own / theirs:.2f})" for own, theirs in zip(figures, peer, strict=True)]
+        baseline = baseline or figures
+        cells = [f"{own:,.0f} ({own / theirs:.2f})" for own, theirs in zip(figures, baseline, strict=True)]
         print(f"| `{mode}` | {' | '.join(cells)} |", flush=True)
