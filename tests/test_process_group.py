@@ -104,7 +104,6 @@ def test_a_plain_script_has_every_operation_async_work_and_sub_groups(as_script,
     as_script(work)
 
 
-@pytest.mark.slow
 def test_ddp_trains_as_one_process_would(as_script):
     as_script(lambda: collectives.check_ddp("cpu"))
 

@@ -1,24 +1,45 @@
-"""The relay's operations, on threads against a real hub. tests/test_networks.py trains through it."""
+"""The relay's operations, with the workers and the hub on threads. tests/test_networks.py trains through it."""
 
+import asyncio
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from aiohttp import web
 
+from rdzv.base.addresses import HUB_PORT_OFFSET, LOOPBACK, Endpoint
 from rdzv.base.errors import GenerationBroken
+from rdzv.base.threads import start_thread
+from rdzv.client.access import Access
 from rdzv.client.hub import Hub
 from rdzv.formats.relay_frames import ITEM_BYTES, PIECE_BYTES
 from rdzv.group.relay import RelayGroup
 from rdzv.group.transfer import broadcast_tensors
-from rdzv.server.hub.relay import MOST_ROOMS
+from rdzv.server.hub import relay
+from rdzv.server.hub.app import HubServer
 
 
 @pytest.fixture
-def on_three(lab):
-    lab.serve()
-    hub = Hub(access := lab.access(), access.endpoints[0])
+def hub(tmp_path):
+    loop, runner = asyncio.new_event_loop(), HubServer(tmp_path, None).runner()
+    thread = start_thread(loop.run_forever, "hub")
 
+    def run(coroutine):
+        asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
+
+    run(runner.setup())
+    run(web.TCPSite(runner, LOOPBACK, 0).start())
+    etcd = Endpoint(LOOPBACK, runner.addresses[0][1] - HUB_PORT_OFFSET)  # only says where the hub is
+    yield Hub(Access(endpoints=(etcd,)), etcd)
+    run(runner.cleanup())
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def on_three(hub):
     def give_up(seconds):
         assert seconds < 60
 
@@ -63,7 +84,7 @@ def test_it_sums_every_type_copies_and_transfers(on_three):
         assert transferred == [2, 1, 2]
 
 
-def test_a_worker_that_leaves_or_disagrees_ends_the_wait_of_all_and_frees_the_room(lab, on_three):
+def test_a_worker_that_leaves_or_disagrees_ends_the_wait_of_all_and_frees_the_room(on_three, monkeypatch, caplog):
     def leave(group):
         group.gather(None)
         if group.rank:
@@ -75,8 +96,8 @@ def test_a_worker_that_leaves_or_disagrees_ends_the_wait_of_all_and_frees_the_ro
         with pytest.raises(GenerationBroken):
             group.wait()
 
-    for _ in range(MOST_ROOMS):
-        on_three(leave)
+    monkeypatch.setattr(relay, "MOST_ROOMS", 1)  # so each group needs the room of the one before it
+    on_three(leave)
     on_three(disagree)
     assert on_three(lambda group: group.gather(group.rank)) == [[0, 1, 2]] * 3
-    assert "Traceback" not in lab.coordinator.output
+    assert "Traceback" not in caplog.text

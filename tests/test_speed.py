@@ -11,9 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdzv
+from rdzv.group.base import Alone
+from rdzv.sync import modes
 from rdzv.sync.speed import advice
 from rdzv.sync.speed.balance import Balance, Pace, Stopwatch, allocate, step_seconds
 from rdzv.sync.speed.profile import Profile, Spent
+from rdzv.sync.speed.reporter import Reporter
+from tests.harness.lab import MAIN
 from tests.workload.checker import check, curves
 from tests.workload.job import Job
 from train.devices import Hardware
@@ -21,6 +25,12 @@ from train.loader import Loader
 from train.order import Order
 from train.task import Hooks
 
+EARLY_VERDICT = f"""
+import runpy
+from rdzv.sync.speed import reporter
+reporter.VERDICT_SECONDS = reporter.POINT_SECONDS = 1
+runpy.run_path({str(MAIN)!r}, run_name="__main__")
+"""
 PACES = st.lists(st.builds(Pace, st.floats(0.01, 9), st.floats(0, 3), st.just(False)), min_size=1, max_size=3).map(
     tuple
 )
@@ -109,6 +119,36 @@ def test_the_advice_names_what_would_help():
     assert gains["leaving far out"] == pytest.approx(5 / (2 + 0.3), abs=0.01)
 
 
+def reports(capsys, exchanges, **sync):
+    """What two workers called `pc` print, by step, and what they plot. A step computes for 1 s and then exchanges."""
+    model, plotted, printed = torch.nn.Linear(200, 200), {}, {}
+    mode = modes.choose({each: name for name, each in model.named_parameters()}, rdzv.Sync(**sync))
+    reporter = Reporter(["pc", "pc"], ["1", "2"], mode, plotted.__setitem__)
+    for step, exchange in enumerate(exchanges, 1):
+        reporter.add(step, [Spent(2, compute=1, exchange=exchange)] * 2, [Pace(0.5)] * 2)
+        reporter.report(Alone())
+        if text := capsys.readouterr().err:
+            printed[step] = text
+    return printed, plotted
+
+
+def test_the_verdict_comes_once_the_shares_have_settled_and_again_only_when_the_speed_changes(capsys):
+    printed, plotted = reports(capsys, [9] + [0] * 19 + [0.1] * 8 + [3] * 9)
+    assert list(printed) == [12, 31]
+    assert "is worth it: it runs at 2.00 times" in printed[12]
+    assert "What to expect" not in printed[12]
+    assert re.search(r"(?s)is not worth it as it is: it runs at 0\.50 times.*sync=half", printed[31])
+    assert plotted["cluster/speedup"] == 0.5
+    assert plotted["sync_seconds/pc"] == plotted["sync_seconds/pc #2"] == 3
+
+
+def test_a_warm_up_gets_a_forecast_and_the_steps_after_it_a_verdict_of_their_own(capsys):
+    printed, _ = reports(capsys, [3] * 10 + [0] * 8, mode="powersgd", warmup_steps=10)
+    assert list(printed) == [7, 18]
+    assert re.match(r"The exact warm-up runs at 0\.50 times .* After step 10, expect 1\.", printed[7])
+    assert "is worth it: it runs at 2.00 times" in printed[18]
+
+
 @pytest.mark.slow
 def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_jumps(monkeypatch):
     order = Order(1000, 12, 2, seed=0)
@@ -139,10 +179,11 @@ def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_ju
 @pytest.mark.slow
 def test_a_faster_node_takes_more_and_the_user_is_told_and_the_result_is_the_same(lan):
     lan.serve()
-    job = Job(steps=120, global_batch=50, micro_batch=5, eval_every=60)
+    job = Job(steps=40, global_batch=50, micro_batch=5, eval_every=20)
     for name, drag in {"fast": 0.03, "slow": 0.12}.items():
         (lan.machine(name).folder / "drag").write_text(str(drag))
-    nodes = [job.start(lan.machine(name), nnodes=2) for name in ("fast", "slow")]
+        (lan.machine(name).folder / "early_verdict.py").write_text(EARLY_VERDICT)
+    nodes = [lan.machine(name).torchrun("early_verdict.py", *job.overrides(), nnodes=2) for name in ("fast", "slow")]
     told = nodes[0].expect(r"(?s)The cluster is .* times the speed of fast alone.*?sync\n(.*?ms\n.*?ms\n)")[1]
     pieces = {line.split()[0]: float(line.split()[1]) for line in told.splitlines()}
     assert pieces["fast"] > pieces["slow"]

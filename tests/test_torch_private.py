@@ -69,6 +69,7 @@ def test_gloo_binds_by_address(tmp_path):
     assert torch_private.gloo_group(store, 0, 1, "127.0.0.1", timedelta(seconds=5)).allreduce([tensor]).wait()
 
 
+@pytest.mark.slow
 def test_an_ordinary_script_binds_by_address_unless_it_names_an_adapter_and_keeps_its_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("is_the_users = True")
     script = """
@@ -90,6 +91,7 @@ with pytest.raises(RuntimeError, match="my own"):
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stock", "owner"), [("", "rdzv"), ("1", "torch")])
 def test_the_plugin_takes_the_name_etcd_and_loads_nothing_heavy(stock, owner, monkeypatch):
     monkeypatch.setenv("RDZV_STOCK", stock)
