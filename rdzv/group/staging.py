@@ -9,10 +9,10 @@ import torch
 
 
 class Staged:
-    """A tensor and its twin on the host. One that is on the host already is its own twin."""
+    """A tensor and its copy in host memory. A tensor that is already on the host is not copied."""
 
     def __init__(self, tensor: torch.Tensor, fill: bool = True) -> None:
-        """With `fill`, start copying to the twin what the device will have computed by now."""
+        """With `fill`, start copying to the host. The copy follows all work that is queued on the device so far."""
         self._tensor = self._host = tensor
         self._copied: torch.cuda.Event | None = None
         if tensor.is_cpu:
@@ -20,9 +20,9 @@ class Staged:
         # torch keeps freed pinned memory for reuse, and knows when a copy or an abandoned operation still holds it.
         self._host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
         if tensor.is_cuda:
-            stream = _side_stream(tensor.device)
-            stream.wait_stream(torch.cuda.current_stream(tensor.device))
-            tensor.record_stream(stream)
+            self._stream = _side_stream(tensor.device)
+            self._stream.wait_stream(torch.cuda.current_stream(tensor.device))
+            tensor.record_stream(self._stream)
         if fill:
             self._copy(self._host, tensor)
 
@@ -31,7 +31,7 @@ class Staged:
         return self._copied is None or self._copied.query()
 
     def host(self) -> torch.Tensor:
-        """Waits until the twin is filled."""
+        """Waits until the host copy is filled."""
         self.wait()
         return self._host
 
@@ -48,13 +48,12 @@ class Staged:
         if not self._tensor.is_cuda:
             target.copy_(source)
             return
-        stream = _side_stream(self._tensor.device)
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
-        self._copied = stream.record_event()
+        self._copied = self._stream.record_event()
 
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """So that copies run beside the card's computing."""
+    """Copies on their own stream overlap with the GPU's compute."""
     return torch.cuda.Stream(device)
