@@ -45,6 +45,19 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], anchor
 
 
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_make_targets_that_a_page_names_exist(page):
+    targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(encoding="utf-8"), re.M)
+    text = page.read_text(encoding="utf-8")
+    named = re.findall(r"`make ([a-z-]+)", text) + re.findall(r"^make ([a-z-]+) *(?:$|#|[A-Z]+=)", text, re.M)
+    assert set(named) <= set(targets)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins are scripts with a #! line")
 def test_powershell_hands_each_command_its_arguments_as_they_are_written(tmp_path):
