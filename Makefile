@@ -9,10 +9,10 @@ RECIPE := pyproject.toml scripts/install.py rdzv/installation.py
 # A .venv whose Python is gone, or whose folder has moved, is out of date too.
 RECIPE += $(shell $(BIN)/pip --version >/dev/null 2>&1 || echo broken-venv)
 
-.PHONY: help install etcd doctor demo test suite quick lint format gpu-check chaos bench broken-venv
+.PHONY: help install etcd doctor demo quick test test-windows suite lint format gpu-check chaos bench broken-venv
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 install: ## Build or fix .venv, with torch; every other target installs what it needs
 	@$(MAKE) --no-print-directory --always-make $(INSTALLED)
@@ -34,13 +34,17 @@ doctor: $(COORDINATOR) ## Check this machine, the coordinator and who reaches wh
 demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
-test: lint suite ## Run every check and test, as CI does
+quick: $(INSTALLED) ## Run lint and the tests that start no training process (under 2 minutes)
+	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not slow" JOBS=3
+
+test: $(INSTALLED) ## Run lint and every test but those under Wine (under 12 minutes)
+	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not wine"
+
+test-windows: $(INSTALLED) ## Run Windows' Python and torch under Wine (Linux)
+	$(BIN)/python -m pytest -m wine $(ARGS)
 
 suite: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
-
-quick: lint ## Run the checks and the tests that start no training process
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -m "$(MARKS)" --numprocesses $(JOBS) --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED) ## Run ruff, import-linter and mypy
 	$(BIN)/ruff check .

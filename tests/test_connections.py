@@ -15,7 +15,7 @@ from rdzv.base.addresses import Endpoint
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
 from rdzv.group import gloo
-from rdzv.group.backend import StagedGroup
+from rdzv.group.backend import staged_gloo
 from rdzv.health import stand_in, watchdog
 from rdzv.health.probe_server import ProbeServer
 from rdzv.health.prober import Prober, Target
@@ -27,7 +27,7 @@ from tests.harness.processes import until
     "connect",
     [
         lambda store, rank: gloo.GlooGroup(store, rank, ["a", "b"], "127.0.0.1", lambda _: None),
-        lambda store, rank: StagedGroup("127.0.0.1", store, rank, 2, timedelta(minutes=30)),
+        lambda store, rank: staged_gloo("127.0.0.1", store, rank, 2, timedelta(minutes=30)),
     ],
     ids=["for a Replica", "for a plain script"],
 )

@@ -166,6 +166,8 @@ def test_a_team_is_told_what_it_lacks_and_gets_torchs_state_back(on_two):
             with pytest.raises(rdzv.RdzvError, match="can sum, but has no other reduction"):
                 dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX)
             dist.barrier()
+            with pytest.raises(rdzv.RdzvError, match="must have all workers"):
+                dist.new_group([rank])
         return dist.is_initialized()
 
     excepthook = sys.excepthook

@@ -18,7 +18,7 @@ from tests.workload.prose import ProseJob, check_alike, start_with_controls
 from tests.workload.run import saved_step
 from tests.workload.tables import write_homes
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(2400)]  # with Wine's set-up
+pytestmark = [pytest.mark.slow, pytest.mark.wine, pytest.mark.timeout(2400)]  # with Wine's set-up
 
 JOB = Job(portable=True)
 NOISE = r"Traceback|libuv|Unicode\w*Error|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"

@@ -42,5 +42,5 @@ jobs:
         with:
           python-version: "3.13"
       - run: python scripts\install.py
-      - run: .venv\Scripts\python -m pytest -m "not slow" -k "replica or sync or speed or order or decisions or devices"
+      - run: .venv\Scripts\python -m pytest -m "not slow" -k "replica or sync or speed or order or decisions or verdict or devices"
       - run: .venv\Scripts\python scripts\demo.py trainer.steps=200

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rdzv.base import console
 from rdzv.base.devices import pick_device
-from rdzv.base.errors import GenerationBroken
+from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.base.failures import explain_errors
 from rdzv.group.base import Group
 from rdzv.group.gloo import connect_once_all_are_here
@@ -61,17 +61,20 @@ def staged_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: 
     return ProcessGroup(SCRIPT_BACKEND, rank, size, GlooRunner(gloo))
 
 
-StagedGroup = staged_gloo  # the name that tests/test_connections.py imports
-
-
 @contextmanager
 def lent_to_torch(group: Group, paused: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Make `group` torch's default process group. If a peer is lost, the block ends with `GenerationBroken`."""
     runner = GroupRunner(group, paused)
     process_group = ProcessGroup(TEAM_BACKEND, group.rank, group.size, runner)
+
+    def whole_team(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+        if size != group.size:
+            raise RdzvError("In a Team, a process group must have all workers. Call new_group without `ranks`.")
+        return process_group
+
     with _registration:
         excepthook = sys.excepthook
-        dist.Backend.register_backend(TEAM_BACKEND, lambda *_: process_group, devices=DEVICES)
+        dist.Backend.register_backend(TEAM_BACKEND, whole_team, devices=DEVICES)
         dist.init_process_group(TEAM_BACKEND, store=dist.Store(), rank=group.rank, world_size=group.size)
         sys.excepthook = excepthook  # torch's own hook puts a rank before every line
     try:
