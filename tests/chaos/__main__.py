@@ -4,6 +4,7 @@ import argparse
 import random
 import secrets
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -24,6 +25,7 @@ parser.add_argument("--only", nargs="+", choices=FAULTS, metavar="FAULT", help="
 arguments = parser.parse_args()
 moot = {"die_in_merge": arguments.sync != "diloco", "partition": arguments.relay, "slow_uploads": arguments.relay}
 kinds = [kind for kind in arguments.only or FAULTS if not moot.get(kind)]
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the round's processes and namespaces go too
 
 for seed in range(arguments.seed, arguments.seed + arguments.rounds):
     folder = Path(tempfile.mkdtemp(prefix=f"rdzv-chaos-{seed}-"))
