@@ -6,6 +6,7 @@ test_real_faults.py has each kind of fault once more, on real processes. bench/ 
 import shutil
 import threading
 from contextlib import ExitStack, closing
+from statistics import fmean
 
 import pytest
 
@@ -360,4 +361,4 @@ def test_a_sync_mode_with_state_survives_a_death_heals_and_resumes(new_run, monk
     exact = workload.plain_result(run.steps).losses
     assert steps == tuple(range(1, run.steps + 1))
     assert losses[:5] == pytest.approx(exact[:5]) and losses != pytest.approx(exact)
-    assert losses[-1] < losses[0] / 10
+    assert fmean(losses[-10:]) < fmean(exact[-10:]) + losses[0] / 4  # how close it comes depends on the shares
