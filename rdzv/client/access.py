@@ -1,8 +1,6 @@
-"""The way to the coordinator. Every connection to etcd or the hub gets its credentials here."""
+"""The coordinator's endpoints and this machine's credentials, for every connection to etcd or the hub."""
 
-import socket
 import ssl
-import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -15,9 +13,9 @@ from rdzv.base.addresses import Endpoint, parse_endpoints
 from rdzv.base.console import Waiting
 from rdzv.base.errors import RdzvError, Unreachable
 from rdzv.base.timeouts import timeouts
+from rdzv.client.http_client import HttpClient
 
-COORDINATOR_NAME = "rdzv-coordinator"  # in its certificate, and of its etcd, where it tells of a hub
-NETWORK_ERRORS = (urllib3.exceptions.HTTPError, OSError)
+COORDINATOR_NAME = "rdzv-coordinator"  # in its certificate; an etcd member with this name has a hub beside it
 
 Result = TypeVar("Result")
 
@@ -42,15 +40,12 @@ class Access(BaseModel, frozen=True):
     def request(
         self, service: str, endpoint: Endpoint, method: str, path: str, *, timeout: float, **options: Any
     ) -> urllib3.BaseHTTPResponse:
-        try:
-            url = f"{self.protocol}://{endpoint}{path}"
-            return self._pool.request(method, url, timeout=timeout, retries=False, **options)
-        except NETWORK_ERRORS as error:
-            raise unreachable(service, endpoint, error) from error
+        """`HttpClient.request`, with these credentials."""
+        return self._client.request(service, endpoint, method, path, timeout=timeout, **options)
 
     def forget_connections(self) -> None:
-        """Those from an address that this machine has lost would each wait for their timeout."""
-        self._pool.clear()
+        """After this machine's address has changed. Each old connection would otherwise wait for its timeout."""
+        self._client.close()
 
     def tls_context(self) -> ssl.SSLContext:
         try:
@@ -65,40 +60,8 @@ class Access(BaseModel, frozen=True):
         return context
 
     @cached_property
-    def _pool(self) -> urllib3.PoolManager:
-        # urllib3 ignores HTTP_PROXY, as it should on a LAN.
-        if self.protocol == "http":
-            return urllib3.PoolManager(maxsize=8)
-        return urllib3.PoolManager(maxsize=8, ssl_context=self.tls_context(), server_hostname=self.server_name)
-
-
-def unreachable(service: str, endpoint: Endpoint, error: BaseException | str) -> Unreachable:
-    cause = _cause(error)
-    fix = (
-        "If the coordinator's pairings were reset, or it has another --dir or --open now, start this command again. "
-        "For an etcd of your own, check the certificates in --rdzv_conf."
-        if cause.startswith("TLS")
-        else "Is `make etcd` running on the Mac, at that address? "
-        "If it reports no trouble, such as a full disk, allow etcd and Python in System Settings > Network > Firewall."
-    )
-    return Unreachable(f"No answer from {service} at {endpoint} ({cause}, from {socket.gethostname()}).\n{fix}")
-
-
-def _cause(error: BaseException | str) -> str:
-    if isinstance(error, str):
-        return error
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, TimeoutError):
-            return "timed out"
-        if isinstance(cause, socket.gaierror):
-            return "that name does not resolve"
-        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
-            return f"TLS failed: {str(getattr(cause, 'reason', cause)).lower().replace('_', ' ')}"
-        if isinstance(cause, OSError) and cause.strerror:
-            return cause.strerror.lower() if sys.platform != "win32" else cause.strerror
-        cause = cause.__cause__ or cause.__context__
-    return "the connection broke"
+    def _client(self) -> HttpClient:
+        return HttpClient(self.tls_context() if self.protocol == "https" else None, self.server_name)
 
 
 def patiently(call: Callable[[], Result], on_failure: Callable[[Unreachable], None] = lambda _: None) -> Result:

@@ -14,7 +14,8 @@ import urllib3
 from rdzv.base.addresses import Endpoint
 from rdzv.base.errors import RdzvError, Unreachable
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import COORDINATOR_NAME, NETWORK_ERRORS, Access, unreachable
+from rdzv.client.access import COORDINATOR_NAME, Access
+from rdzv.client.http_client import Stream, unreachable
 
 
 class Entry(NamedTuple):
@@ -70,8 +71,16 @@ class Etcd:
 
     def watch(self, prefix: str, after_revision: int) -> "Watch":
         request = {"create_request": {**_range(prefix), "start_revision": str(after_revision + 1)}}
-        timeout = urllib3.Timeout(connect=timeouts.connect, read=timeouts.etcd_watch_idle)
-        return Watch(self._post(self.endpoint, "watch", request, timeout, preload_content=False))
+        endpoint = self.endpoint
+        response = self._post(
+            endpoint,
+            "watch",
+            request,
+            timeouts.etcd_watch_idle,
+            connect_timeout=timeouts.connect,
+            preload_content=False,
+        )
+        return Watch(Stream("etcd", endpoint, response))
 
     def _call(self, path: str, body: dict[str, Any], timeout: float | None = None) -> dict[str, Any]:
         endpoints = self.access.endpoints
@@ -88,7 +97,7 @@ class Etcd:
         raise failures[0]
 
     def _post(
-        self, endpoint: Endpoint, path: str, body: dict[str, Any], timeout: Any, **options: Any
+        self, endpoint: Endpoint, path: str, body: dict[str, Any], timeout: float, **options: Any
     ) -> urllib3.BaseHTTPResponse:
         return self.access.request("etcd", endpoint, "POST", f"/v3/{path}", json=body, timeout=timeout, **options)
 
@@ -96,27 +105,20 @@ class Etcd:
 class Watch:
     """Batches of changes, with None for a deleted key. It ends when the stream does, for any reason."""
 
-    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
-        self._response = response
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
     def __iter__(self) -> Iterator[list[tuple[str, Entry | None]]]:
-        unfinished = b""
-        try:
-            with suppress(*NETWORK_ERRORS, ValueError):
-                for chunk in self._response.stream(None):
-                    *lines, unfinished = (unfinished + chunk).split(b"\n")
-                    for line in lines:
-                        result = json.loads(line).get("result")
-                        if result is None or result.get("canceled"):
-                            return
-                        yield [_change(event) for event in result.get("events", [])]
-        finally:
-            self._response.close()
+        with self._stream, suppress(Unreachable, ValueError):
+            for line in self._stream.lines():
+                result = json.loads(line).get("result")
+                if result is None or result.get("canceled"):
+                    return
+                yield [_change(event) for event in result.get("events", [])]
 
     def cancel(self) -> None:
         """Safe from any thread."""
-        with suppress(OSError, ValueError, RuntimeError):
-            self._response.shutdown()
+        self._stream.cancel()
 
 
 def _reply(endpoint: Endpoint, response: urllib3.BaseHTTPResponse) -> dict[str, Any]:
@@ -131,7 +133,7 @@ def _reply(endpoint: Endpoint, response: urllib3.BaseHTTPResponse) -> dict[str, 
     ):
         return reply  # a list of alarms has no header, and is empty without any
     if isinstance(reply, dict) and ("error" in reply or "message" in reply):
-        # etcd's own refusals pass: an election, a restart, a lease that has just lapsed.
+        # etcd refuses only for a while: during an election or a restart, or when a lease has just lapsed.
         raise unreachable("etcd", endpoint, f"it says: {reply.get('message') or reply['error']}")
     raise RdzvError(
         f"What answers at {endpoint} is not etcd 3.4 or later (HTTP {response.status}). "

@@ -1,14 +1,11 @@
-"""A worker's side of the hub."""
+"""The client of the hub."""
 
 import json
 import secrets
-import ssl
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from functools import partial
 from http import HTTPStatus
-from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,8 +17,9 @@ from rdzv.base.addresses import HUB_PORT_OFFSET, Endpoint
 from rdzv.base.console import say
 from rdzv.base.errors import DiskError, RdzvError
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import Access, unreachable
+from rdzv.client.access import Access
 from rdzv.client.etcd import Etcd
+from rdzv.client.http_client import Stream, request_untrusted
 from rdzv.formats.hub_messages import (
     CHUNK_BYTES,
     LISTING,
@@ -46,7 +44,7 @@ SMALLEST_CHUNK_BYTES = 128 << 10
 class Hub:
     def __init__(self, access: Access, etcd: Endpoint) -> None:
         self._access = access
-        self.endpoint = _beside(etcd)
+        self.endpoint = _hub_endpoint(etcd)
         self._clock_offset = local_clock() - time.time()
         self._sender = secrets.token_hex(6)
 
@@ -56,31 +54,31 @@ class Hub:
         return Hub(etcd.access, etcd.endpoint) if etcd.has_hub() else None
 
     def greet(self) -> HubInfo:
-        greeting = HubInfo.model_validate_json(self._request("GET", "health", timeouts.connect).data)
-        self._clock_offset = greeting.clock - time.time()
-        return greeting
+        info = HubInfo.model_validate_json(self._request("GET", "health", timeouts.connect).data)
+        self._clock_offset = info.clock - time.time()
+        return info
 
     def clock(self) -> float:
-        """The coordinator's wall clock, as of the last greeting, so that all logs of a run can be merged."""
+        """The coordinator's wall clock, as of the last `greet`, so that all logs of a run can be merged."""
         return time.time() + self._clock_offset
 
     def runs(self) -> list[StoredRun]:
         return RUNS.validate_json(self._request("GET", "runs").data)
 
     def remove(self, run: str) -> None:
-        self._request("DELETE", _in(run, "").rstrip("/"))
+        self._request("DELETE", _run_path(run, "").rstrip("/"))
 
     def curves(self, run: str) -> dict[str, list[tuple[int, float]]]:
-        curves = json.loads(self._request("GET", _in(run, "curves")).data)
+        curves = json.loads(self._request("GET", _run_path(run, "curves")).data)
         return {tag: [(step, value) for step, value in points] for tag, points in curves.items()}
 
     def log_sizes(self, run: str) -> dict[str, int]:
-        return SIZES.validate_json(self._request("GET", _in(run, "logs"), timeouts.hub_short_reply).data)
+        return SIZES.validate_json(self._request("GET", _run_path(run, "logs"), timeouts.hub_short_reply).data)
 
     def log(self, run: str, worker: str, start: int, end: int) -> bytes:
         span = {"Range": f"bytes={start}-{end - 1}"}
         return self._request(
-            "GET", _in(run, f"logs/{quote(worker, safe='')}"), timeouts.hub_short_reply, headers=span
+            "GET", _run_path(run, f"logs/{quote(worker, safe='')}"), timeouts.hub_short_reply, headers=span
         ).data
 
     def shared(self, name: str) -> dict[str, File]:
@@ -89,27 +87,25 @@ class Hub:
     def download_shared(self, file: File, target: Path) -> None:
         self._download(f"content/{file.sha256}", file.size, target)
 
-    def stream(
-        self, method: str, path: str, seconds: float, body: Iterable[Any] | None = None
-    ) -> urllib3.BaseHTTPResponse:
+    def stream(self, method: str, path: str, seconds: float, body: Iterable[Any] | None = None) -> Stream:
         """Returns once the body has ended and the reply has begun. `seconds` is the longest silence."""
-        return self._request(method, path, seconds, body=body, preload_content=False)
+        return Stream("the hub", self.endpoint, self._request(method, path, seconds, body=body, preload_content=False))
 
     def record(self, run: str, batch: Batch) -> None:
         self._post(run, "records", batch, seconds=timeouts.hub_short_reply)
 
     def newest(self, run: str) -> Manifest | None:
-        reply = Newest.model_validate_json(self._request("GET", _in(run, "newest")).data)
+        reply = Newest.model_validate_json(self._request("GET", _run_path(run, "newest")).data)
         for damage in reply.damage:
             say(f"On the coordinator: {damage}")
         return Manifest.from_text(reply.manifest) if reply.manifest else None
 
     def download(self, run: str, manifest: Manifest, folder: Path) -> None:
         for name, file in manifest.files.items():
-            self._download(_in(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
+            self._download(_run_path(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
 
     def read(self, run: str, manifest: Manifest, name: FileName, offset: int, size: int) -> bytes:
-        return self._read(_in(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
+        return self._read(_run_path(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
 
     def upload(
         self,
@@ -134,7 +130,7 @@ class Hub:
         chunk_bytes = SMALLEST_CHUNK_BYTES
         while offset < size:
             chunk, started = read(offset, min(chunk_bytes, size - offset)), time.monotonic()
-            path = _in(run, f"incoming/{self._sender}/{name}?offset={offset}")
+            path = _run_path(run, f"incoming/{self._sender}/{name}?offset={offset}")
             if self._request("PUT", path, body=chunk, seconds=timeouts.hub_chunk, allow=(409,)).status == 409:
                 return False
             offset, seconds = offset + len(chunk), time.monotonic() - started
@@ -161,7 +157,7 @@ class Hub:
     def _post(self, run: str, path: str, message: BaseModel, seconds: float | None = None) -> bytes:
         headers = {"Content-Type": "application/json"}
         body = message.model_dump_json().encode()
-        return self._request("POST", _in(run, path), seconds=seconds, body=body, headers=headers).data
+        return self._request("POST", _run_path(run, path), seconds=seconds, body=body, headers=headers).data
 
     def _request(
         self,
@@ -172,8 +168,11 @@ class Hub:
         **options: Any,
     ) -> urllib3.BaseHTTPResponse:
         seconds = seconds or timeouts.hub_reply
-        timeout: Any = urllib3.Timeout(connect=max(timeouts.connect, seconds if method == "PUT" else 0), read=seconds)
-        response = self._access.request("the hub", self.endpoint, method, f"/v1/{path}", timeout=timeout, **options)
+        # urllib3 sends a body under the timeout for connecting.
+        connect_seconds = max(timeouts.connect, seconds if method == "PUT" else 0)
+        response = self._access.request(
+            "the hub", self.endpoint, method, f"/v1/{path}", timeout=seconds, connect_timeout=connect_seconds, **options
+        )
         if response.status >= 300 and response.status not in allow:
             reason = response.data[:2000].decode(errors="replace")
             if response.status == HTTPStatus.INSUFFICIENT_STORAGE:
@@ -183,21 +182,16 @@ class Hub:
 
 
 def ask_unpaired(etcd: Endpoint, application: Application | None = None) -> bytes:
-    """The hub's authority or, for an application, its grant. Anyone may be answering."""
-    hub, trusting = _beside(etcd), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-    method, body = ("POST", application.model_dump_json()) if application else ("GET", None)
-    try:
-        with closing(HTTPSConnection(*hub, timeout=timeouts.connect, context=trusting)) as connection:
-            connection.request(method, "/v1/pairing", body)
-            return connection.getresponse().read(MOST_UNPAIRED_BYTES)
-    except (OSError, HTTPException) as error:
-        raise unreachable("the hub", hub, error) from error
+    """The certificate of the hub's authority or, for an application, its grant. Anyone may be answering."""
+    body = application.model_dump_json() if application else None
+    return request_untrusted(
+        "the hub", _hub_endpoint(etcd), "/v1/pairing", use_tls=True, most_bytes=MOST_UNPAIRED_BYTES, body=body
+    )
 
 
-def _beside(etcd: Endpoint) -> Endpoint:
+def _hub_endpoint(etcd: Endpoint) -> Endpoint:
     return Endpoint(etcd.host, etcd.port + HUB_PORT_OFFSET)
 
 
-def _in(run: str, path: str) -> str:
+def _run_path(run: str, path: str) -> str:
     return f"runs/{quote(run, safe='')}/{path}"

@@ -3,19 +3,17 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
 import torch
-import urllib3
 
 from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
 from rdzv.base.identity import digest
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import NETWORK_ERRORS
+from rdzv.client.http_client import Stream
 from rdzv.client.hub import Hub
 from rdzv.formats.relay_frames import DONE, EVERYONE, PIECE_BYTES, Header
 from rdzv.group.base import Group, Wait
@@ -55,7 +53,7 @@ class RelayGroup(Group):
         self._to_receive: SimpleQueue[_Operation | None] = SimpleQueue()
         self._closed = False
         self._window = threading.Semaphore(PIECES_AHEAD)
-        self._results: urllib3.BaseHTTPResponse | None = None
+        self._results: Stream | None = None
         self._failure: RdzvError | GenerationBroken | None = None
         for work in (self._send, self._receive):
             start_thread(partial(self._run, work), "rdzv-relay")
@@ -101,8 +99,7 @@ class RelayGroup(Group):
         self._to_send.put(None)
         self._to_receive.put(None)
         if results := self._results:
-            with suppress(OSError, ValueError, RuntimeError):
-                results.shutdown()
+            results.cancel()
 
     def _start_message(self, tensor: torch.Tensor, source: int, target: int) -> Wait:
         """Each direction between two workers is a group of its own, as only within that is there one order."""
@@ -122,7 +119,7 @@ class RelayGroup(Group):
     def _run(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except (Unreachable, EOFError, *NETWORK_ERRORS):
+        except (Unreachable, EOFError):
             self._failure = GenerationBroken("the relay lost a worker, or the coordinator")
         except RdzvError as refusal:
             self._failure = refusal
@@ -145,7 +142,7 @@ class RelayGroup(Group):
             self._results = results
 
             def read(size: int) -> bytes:
-                if len(data := results.read(size, decode_content=False)) < size:
+                if len(data := results.read(size)) < size:
                     raise EOFError
                 return data
 

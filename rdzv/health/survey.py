@@ -16,7 +16,6 @@ from pydantic import BaseModel
 from rdzv.base.errors import RdzvError
 from rdzv.base.threads import in_background, start_thread
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import NETWORK_ERRORS
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
 from rdzv.health.causes import probe_endpoint
@@ -136,7 +135,7 @@ def _time_hub(hub: Hub, seconds: float) -> Reply:
         round_trip = min(timeit.repeat(hub.greet, number=1, repeat=3))
         with hub.stream("GET", "zeros", timeouts.survey_probe) as zeros:
             return Reply(None, None, round_trip, speed_of(zeros.read, seconds))
-    except (RdzvError, *NETWORK_ERRORS):
+    except RdzvError:
         return Reply("silent")
 
 

@@ -1,6 +1,5 @@
-"""From an address to credentials, so that one torchrun line serves a closed coordinator and an open etcd."""
+"""From an address to credentials, so that one torchrun command serves a closed coordinator and an open etcd."""
 
-import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,8 +7,8 @@ from rdzv.base.addresses import LOOPBACK, Endpoint
 from rdzv.base.errors import RdzvError, Unreachable
 from rdzv.base.files import replacing
 from rdzv.base.paths import home
-from rdzv.base.timeouts import timeouts
-from rdzv.client.access import Access, unreachable
+from rdzv.client.access import Access
+from rdzv.client.http_client import is_protocol_error, request_untrusted
 from rdzv.client.hub import ask_unpaired
 from rdzv.client.pairing.keyring import Pairing
 
@@ -48,15 +47,13 @@ def discover(given: Access, may_ask: bool = False) -> Access:
 
 
 def _speaks_plain_http(endpoint: Endpoint) -> bool:
+    """A TLS server hangs up on plain HTTP, or replies that it wants HTTPS."""
     try:
-        with socket.create_connection(endpoint, timeouts.connect) as connection:
-            with suppress(ConnectionError):  # which is how TLS may say no
-                connection.sendall(b"GET /version HTTP/1.0\r\n\r\n")
-                reply = connection.recv(256)
-                return reply.startswith(b"HTTP/") and b"HTTPS" not in reply
+        return b"HTTPS" not in request_untrusted("etcd", endpoint, "/version", use_tls=False, most_bytes=256)
+    except Unreachable as error:
+        if is_protocol_error(error):
             return False
-    except OSError as error:
-        raise unreachable("etcd", endpoint, error) from error
+        raise
 
 
 def _paired_access(etcd: Endpoint, may_ask: bool) -> Access:

@@ -16,8 +16,8 @@ from rdzv.base.console import plain_name
 from rdzv.base.errors import RdzvError
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import NETWORK_ERRORS
 from rdzv.client.etcd import Etcd
+from rdzv.client.http_client import NETWORK_ERRORS
 from rdzv.formats.hub_messages import HubInfo
 from rdzv.membership.session import new_id
 from rdzv.tools.doctor import machine

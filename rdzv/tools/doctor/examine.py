@@ -9,8 +9,9 @@ from rdzv.base.console import Waiting
 from rdzv.base.errors import NotPaired, RdzvError, Unreachable
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import Access, unreachable
+from rdzv.client.access import Access
 from rdzv.client.etcd import Etcd
+from rdzv.client.http_client import unreachable
 from rdzv.client.hub import Hub
 from rdzv.client.pairing.discovery import NoHub, discover, given_access
 from rdzv.formats.hub_messages import HubInfo
