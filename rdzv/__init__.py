@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rdzv.base.downloads import cached, debian_package, download
     from rdzv.base.errors import Diverged, RdzvError
     from rdzv.base.failures import explain_errors
-    from rdzv.base.files import read_text
+    from rdzv.base.text import read_text
     from rdzv.client.fetching import fetch_shared, fetch_weights
     from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
@@ -48,7 +48,7 @@ else:
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
         "pick_device": "base.devices",
-        "read_text": "base.files",
+        "read_text": "base.text",
         "say": "base.console",
     }
 

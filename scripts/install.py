@@ -26,7 +26,7 @@ TORCH = [
     f"torch<={installation.TESTED_TORCH}; sys_platform == 'darwin' and platform_machine == 'arm64'",
 ]
 FETCH_ETCD = "import rdzv, rdzv.server.etcd_binary as etcd; rdzv.explain_errors(); etcd.find_etcd()"
-ONLY_FOR_TRAINING = ["torch", "hydra-core", "omegaconf"]
+ONLY_FOR_TRAINING = ["torch", "hydra-core", "nvidia-ml-py", "omegaconf"]
 LONGEST_WINDOWS_PATH = 259
 LONGEST_PATH_IN_TORCH = 167
 WINDOWS = sys.platform == "win32"

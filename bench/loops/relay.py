@@ -6,7 +6,7 @@ import sys
 import timeit
 from contextlib import suppress
 
-from rdzv.health.probe_server import speed_of
+from rdzv.base.link_timing import bytes_per_second
 
 PORT = 5201
 
@@ -40,6 +40,6 @@ def time_sums(endpoint: str, rank: int, workers: int, megabytes: int) -> float:
 if sys.argv[1] == "stream":
     stream()
 elif sys.argv[1] == "time":
-    print(speed_of(socket.create_connection((sys.argv[2], PORT)).recv, 3))
+    print(bytes_per_second(socket.create_connection((sys.argv[2], PORT)).recv, 3))
 else:
     print(time_sums(sys.argv[2], *map(int, sys.argv[3:])))

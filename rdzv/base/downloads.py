@@ -7,52 +7,73 @@ import subprocess
 import tempfile
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import truststore
-from filelock import FileLock, Timeout
 
+from rdzv.base.cache import cache_entry, cache_path
 from rdzv.base.console import say
 from rdzv.base.errors import RdzvError
-from rdzv.base.files import replacing, sha256_of
-from rdzv.base.paths import home
+from rdzv.base.files import sha256_of
 from rdzv.base.timeouts import timeouts
 
+CHUNK_BYTES = 1 << 20
 
-def cached(name: str, *sources: Callable[[], bytes], sha256: str | None = None) -> Path:
+
+def cached(name: str, *sources: str | Callable[[], bytes], sha256: str | None = None) -> Path:
     """The file `name` in this machine's cache, filled from the first source that gives the right bytes.
 
-    A source that cannot deliver raises `RdzvError`. A damaged copy in the cache is fetched again.
+    A source is a URL, which is streamed to disk, or a function that returns the bytes or raises `RdzvError`.
+    A damaged copy in the cache is fetched again.
     """
-    target = home() / "cache" / name
-    with _locked(target):
-        if target.exists() and sha256 in (None, sha256_of(target)):
-            return target
+
+    def is_valid(path: Path) -> bool:
+        return path.exists() and (sha256 is None or sha256_of(path) == sha256)
+
+    def fill(unfinished: Path) -> None:
         problems = []
         for source in sources:
             try:
-                with replacing(target) as scratch:
-                    scratch.write_bytes(source())
-                    if sha256 not in (None, sha256_of(scratch)):
-                        raise RdzvError(f"What arrived does not have the SHA-256 {sha256}.")
+                if isinstance(source, str):
+                    download_to(source, unfinished)
+                else:
+                    unfinished.write_bytes(source())
             except (RdzvError, OSError) as error:
                 problems.append(f"  {error}")
-            else:
-                return target
-    fix = f"Check the network and try again, or put the file at {target}"
-    raise RdzvError("\n".join([f"Cannot get {name}:", *problems, fix]))
+                continue
+            if is_valid(unfinished):
+                return
+            problems.append(f"  What arrived does not have the SHA-256 {sha256}.")
+        unfinished.unlink(missing_ok=True)
+        fix = f"Check the network and try again, or put the file at {cache_path(name)}"
+        raise RdzvError("\n".join([f"Cannot get {name}:", *problems, fix]))
+
+    return cache_entry(name, fill, is_valid=is_valid)
 
 
 def download(url: str) -> bytes:
+    """The whole content, in memory. For a large file, give its URL to `cached`."""
+    return b"".join(_chunks_of(url))
+
+
+def download_to(url: str, target: Path) -> None:
+    with target.open("wb") as file:
+        file.writelines(_chunks_of(url))
+
+
+def _chunks_of(url: str) -> Iterator[bytes]:
+    """With urllib, which follows the system's proxy settings. The coordinator's client must ignore those."""
     say(f"Downloading {url}")
     # The system judges the certificate, since python.org's Python for macOS knows no certificate authority.
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.load_default_certs()  # so that SSL_CERT_FILE counts on every system
     try:
         with urllib.request.urlopen(url, timeout=timeouts.download, context=context) as response:
-            return bytes(response.read())
-    except (OSError, http.client.HTTPException) as error:
+            while chunk := response.read(CHUNK_BYTES):
+                yield chunk
+            if missing := getattr(response, "length", None):  # only a read of the whole body checks this by itself
+                raise RdzvError(f"{url}: the connection broke with {missing:,} bytes to go")
+    except (OSError, ValueError, http.client.HTTPException) as error:
         raise RdzvError(f"{url}: {getattr(error, 'reason', error)}") from error
 
 
@@ -60,16 +81,16 @@ def debian_package(package: str) -> Path:
     """A folder that holds the files of a Debian package, laid out as they would be under `/`."""
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         raise RdzvError(f"Debian's package {package}: this system has no apt.")
-    target = home() / "cache" / "debian" / package
-    with _locked(target):
-        if not target.exists():
-            say(f"Fetching Debian's package {package}")
-            with tempfile.TemporaryDirectory(dir=target.parent) as name:
-                scratch = Path(name).resolve()
-                _apt_download(package, scratch)
-                _run(scratch, "dpkg-deb", "--extract", str(next(scratch.glob("*.deb"))), "files")
-                (scratch / "files").rename(target)
-    return target
+
+    def fill(unfinished: Path) -> None:
+        say(f"Fetching Debian's package {package}")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=unfinished.parent) as name:
+            scratch = Path(name).resolve()
+            _apt_download(package, scratch)
+            _run(scratch, "dpkg-deb", "--extract", str(next(scratch.glob("*.deb"))), str(unfinished.resolve()))
+
+    return cache_entry(f"debian/{package}", fill)
 
 
 def _apt_download(package: str, folder: Path) -> None:
@@ -94,21 +115,3 @@ def _run(folder: Path, *command: str, check: bool = True) -> None:
     if check and done.returncode != 0:
         last_line = done.stderr.strip().rpartition("\n")[2]
         raise RdzvError(f"{command[0]}: {last_line}")
-
-
-@contextmanager
-def _locked(target: Path) -> Iterator[None]:
-    """The workers of a machine start together; one fetches and the rest wait."""
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=5)
-    except Timeout:
-        say(f"Waiting for another process to fetch {target.name}")
-        lock.acquire()
-    except OSError as error:
-        raise RdzvError(f"Cannot write the cache: {error}. Set RDZV_HOME to a writable folder.") from error
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,6 +1,5 @@
 """Writing files so that a crash, a power cut or a virus scanner cannot leave half of one."""
 
-import codecs
 import hashlib
 import os
 import secrets
@@ -14,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from rdzv.base.console import say
+from rdzv.base.timeouts import timeouts
 
 REMEMBERED_FROM_BYTES = 256 << 20
 
@@ -43,7 +43,7 @@ def flush_to_disk(path: Path) -> None:
 
 def rename(source: Path, target: Path) -> None:
     """Replace `target` in one step. On Windows, scanners hold new files for a moment, so try for a while."""
-    for delay in (0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ():
+    for delay in timeouts.rename_retries if sys.platform == "win32" else ():
         try:
             source.replace(target)
         except PermissionError:
@@ -62,13 +62,13 @@ def write_private(target: Path, text: str) -> None:
     if not target.parent.exists():
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # Windows heeds this mode, and not a file's
         if sys.platform == "win32":
-            _let_this_user_in(target.parent)
+            _grant_user_access(target.parent)
     with replacing(target) as scratch:
         scratch.touch(mode=0o600)
         scratch.write_bytes(text.encode())
 
 
-def _let_this_user_in(folder: Path) -> None:
+def _grant_user_access(folder: Path) -> None:
     """Windows opens a private folder to its owner. In an administrator's session, as over SSH, that is not the user.
 
     The owner is then the group of administrators, to which the same user's ordinary terminal does not belong.
@@ -90,14 +90,3 @@ def replacing(target: Path) -> Iterator[Path]:
         rename(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
-
-
-def read_text(path: str | Path) -> str:
-    """A small file, however a Windows editor or PowerShell's `>` saved it."""
-    content = Path(path).read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -14,6 +14,7 @@ from rdzv.base.identity import digest
 
 SERVE_LOCK = "serve.lock"  # a folder that has this file is a coordinator's
 SERVE_ACCESS = "serve.json"  # how to reach the coordinator that serves this folder; written anew at each start
+SERVE_TOKEN = "token"  # holds the pairing code
 
 _RUN_NAME = re.compile(r"\w([\w .=+,@-]{0,98}[\w=+@-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)

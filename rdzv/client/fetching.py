@@ -5,13 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-
+from rdzv.base.cache import cache_entry
 from rdzv.base.console import Waiting, count, say
 from rdzv.base.errors import RdzvError, Unreachable
-from rdzv.base.files import rename, sha256_of
+from rdzv.base.files import sha256_of
 from rdzv.base.identity import digest
-from rdzv.base.paths import RunFolder, home, is_portable
+from rdzv.base.paths import RunFolder, is_portable
 from rdzv.client.access import patiently
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
@@ -33,13 +32,13 @@ def fetch_shared(name: str) -> Path:
     def fetch() -> Path:
         return _into_cache(name, hub.shared(name), hub.download_shared) / name
 
-    return _insisting(fetch)
+    return _retry_if_damaged(fetch)
 
 
 def fetch_weights(run: str, directory: str | Path = "outputs") -> Path:
     """A safetensors file with a run's newest weights: under torchrun the coordinator's, else this machine's if any."""
-    shelf = CheckpointDir(RunFolder(Path(directory), run).checkpoints, say)
-    local = shelf.newest_whole()
+    checkpoints = CheckpointDir(RunFolder(Path(directory), run).checkpoints, say)
+    local = checkpoints.newest_whole()
 
     def fetch(hub: Hub) -> Path | None:
         if not (manifest := hub.newest(run)):
@@ -51,24 +50,24 @@ def fetch_weights(run: str, directory: str | Path = "outputs") -> Path:
 
     missing = f"Run {run} has no checkpoint in {directory} or on the coordinator. `rdzv runs` lists them."
     try:
-        if (Launch.inherited() or not local) and (hub := _hub()) and (found := _insisting(partial(fetch, hub))):
+        if (Launch.inherited() or not local) and (hub := _hub()) and (found := _retry_if_damaged(partial(fetch, hub))):
             return found
     except Unreachable as error:
         raise RdzvError(f"Run {run} has no checkpoint in {directory}. {error}") from error
     if not local:
         raise RdzvError(missing)
-    say(f"Taking the weights of {run} at step {local.position.step}, from {shelf.folder}.")
-    return shelf.folder / local.name / MODEL_FILE
+    say(f"Taking the weights of {run} at step {local.position.step}, from {checkpoints.folder}.")
+    return checkpoints.folder / local.name / MODEL_FILE
 
 
 def _hub() -> Hub | None:
-    """Without torchrun, that of the coordinator which this machine used last."""
+    """The hub of torchrun's coordinator or, without torchrun, of the one that this machine used last."""
     launch = Launch.inherited()
     etcd = Etcd(launch.access if launch else discover(given_access(None), may_ask=True))
     return patiently(partial(Hub.beside, etcd)) if launch else Hub.beside(etcd)
 
 
-def _insisting(fetch: Callable[[], Result]) -> Result:
+def _retry_if_damaged(fetch: Callable[[], Result]) -> Result:
     """A file may change on the coordinator while it is on its way, or the hub may restart."""
     for _ in range(TRIES):
         try:
@@ -78,27 +77,28 @@ def _insisting(fetch: Callable[[], Result]) -> Result:
     raise RdzvError(f"Cannot fetch from the coordinator: {damage}. Is it still being written?")
 
 
-def _into_cache(what: str, files: Mapping[str, File], download: Callable[[File, Path], None]) -> Path:
-    if odd := [name for name in files if not is_portable(name)]:
-        raise RdzvError(f"The coordinator offers a file called {odd[0]!r}, which cannot be kept here. Rename it.")
-    folder = home() / "cache" / "shared" / digest({name: file.sha256 for name, file in files.items()}, 16)
-    unfinished, waiting = folder.with_suffix(".partial"), Waiting(quiet_seconds=0, remind_seconds=30)
-    megabytes = sum(file.size for file in files.values()) / 1e6
-    try:
-        with FileLock(folder.with_suffix(".lock")):  # a node's workers all come at once
-            for name, file in () if folder.exists() else files.items():
-                waiting.because(
-                    f"Fetching {what} from the coordinator: {count(len(files), 'file')}, {megabytes:,.1f} MB."
-                )
-                (target := unfinished / name).parent.mkdir(parents=True, exist_ok=True)
-                download(file, target)
-                if sha256_of(target) != file.sha256:
-                    target.unlink()
-                    raise Damaged(f"{name} does not match its hash")
-            if not folder.exists():
-                rename(unfinished, folder)
-    except OSError as error:
+def _into_cache(label: str, files: Mapping[str, File], download: Callable[[File, Path], None]) -> Path:
+    """A folder with `files`. `download` goes on from whatever an earlier call left in its target."""
+    if unportable := [name for name in files if not is_portable(name)]:
         raise RdzvError(
-            f"Cannot keep {what} in {folder.parent}: {error.strerror}. Make room, or set RDZV_HOME."
-        ) from error
-    return folder
+            f"The coordinator offers a file called {unportable[0]!r}, which cannot be kept here. Rename it."
+        )
+    megabytes = sum(file.size for file in files.values()) / 1e6
+    waiting = Waiting(quiet_seconds=0, remind_seconds=30)
+
+    def fill(unfinished: Path) -> None:
+        for name, file in files.items():
+            waiting.because(f"Fetching {label} from the coordinator: {count(len(files), 'file')}, {megabytes:,.1f} MB.")
+            _download_verified(file, unfinished, name, download)
+
+    content = digest({name: file.sha256 for name, file in files.items()}, 16)
+    return cache_entry(f"shared/{content}", fill, label=label)
+
+
+def _download_verified(file: File, folder: Path, name: str, download: Callable[[File, Path], None]) -> None:
+    target = folder / name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    download(file, target)
+    if sha256_of(target) != file.sha256:
+        target.unlink()
+        raise Damaged(f"{name} does not match its hash")

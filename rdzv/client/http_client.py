@@ -93,7 +93,7 @@ class Stream:
 def request_untrusted(
     service: str, endpoint: Endpoint, path: str, *, use_tls: bool, most_bytes: int, body: str | None = None
 ) -> bytes:
-    """The start of the reply of a server that is not known yet, whatever its certificate or status. A body is POSTed."""
+    """The start of an unknown server's reply, whatever its certificate or status. A body is sent with POST."""
     tls = None
     if use_tls:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

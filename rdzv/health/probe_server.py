@@ -11,6 +11,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from rdzv.base.addresses import Endpoint
+from rdzv.base.link_timing import bytes_per_second
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 
@@ -129,19 +130,11 @@ def probe(member_id: str, endpoint: Endpoint, timeout: float, timing_seconds: fl
             answerer, note = json.loads(connection.recv(MOST_ANSWER_BYTES))
             if answerer != member_id:
                 return Reply("refused")
-            if timing_seconds:
-                connection.sendall(_SEND_ZEROS)
-            return Reply(None, note, seconds, speed_of(connection.recv, timing_seconds) if timing_seconds else 0)
+            if not timing_seconds:
+                return Reply(None, note, seconds)
+            connection.sendall(_SEND_ZEROS)
+            return Reply(None, note, seconds, bytes_per_second(connection.recv, timing_seconds))
     except (ConnectionError, ValueError, TypeError):  # a process that is dying may accept, and say nothing
         return Reply("refused")
     except OSError as error:
         return Reply("no route" if error.errno in _NO_ROUTE else "silent")
-
-
-def speed_of(read: Callable[[int], bytes], seconds: float) -> float:
-    """Bytes a second. The first third is left out, in which TCP gathers speed."""
-    for span in (seconds / 3, 2 * seconds / 3):
-        started, total = time.perf_counter(), 0
-        while (piece := read(32 << 10)) and time.perf_counter() - started < span:
-            total += len(piece)
-    return (total + len(piece)) / (time.perf_counter() - started)

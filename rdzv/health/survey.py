@@ -6,7 +6,6 @@ turn comes, and leaves its findings.
 
 import threading
 import time
-import timeit
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,12 +13,13 @@ from functools import partial
 from pydantic import BaseModel
 
 from rdzv.base.errors import RdzvError
+from rdzv.base.link_timing import bytes_per_second, round_trip_seconds
 from rdzv.base.threads import in_background, start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
 from rdzv.health.causes import probe_endpoint
-from rdzv.health.probe_server import Reply, probe, speed_of
+from rdzv.health.probe_server import Reply, probe
 from rdzv.membership.mirror import EtcdMirror
 from rdzv.membership.records import Generation, Member
 from rdzv.membership.session import POLL_SECONDS, Session, new_id
@@ -132,9 +132,9 @@ class Surveyor:
 
 def _time_hub(hub: Hub, seconds: float) -> Reply:
     try:
-        round_trip = min(timeit.repeat(hub.greet, number=1, repeat=3))
+        round_trip = round_trip_seconds(hub.greet)
         with hub.stream("GET", "zeros", timeouts.survey_probe) as zeros:
-            return Reply(None, None, round_trip, speed_of(zeros.read, seconds))
+            return Reply(None, None, round_trip, bytes_per_second(zeros.read, seconds))
     except RdzvError:
         return Reply("silent")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from rdzv.base.addresses import LOOPBACK, lan_addresses
 from rdzv.base.errors import RdzvError
 from rdzv.base.files import write_private
+from rdzv.base.paths import SERVE_TOKEN
+from rdzv.base.text import read_text
 from rdzv.client.pairing import certificates
 from rdzv.client.pairing.code import new_code, proof, read_code
 from rdzv.client.pairing.keyring import FORMAT, Pairing
@@ -19,7 +21,7 @@ class Authority:
     """Makes whatever `directory` lacks, and renews the coordinator's own key and certificate."""
 
     def __init__(self, directory: Path, reset: bool = False) -> None:
-        folder, token = directory / "tls" / FORMAT, directory / "token"
+        folder, token = directory / "tls" / FORMAT, directory / SERVE_TOKEN
         secret = folder / "authority-key.pem"
         self.certificate_file = folder / "authority.pem"
         self.server_file = folder / "coordinator.pem"  # its key and certificate
@@ -27,7 +29,7 @@ class Authority:
             for path, make in ((token, new_code), (secret, certificates.new_authority)):
                 if reset or not path.exists():
                     write_private(path, make() + "\n")
-            if not (code := read_code(token.read_text(encoding="utf-8-sig", errors="replace"))):
+            if not (code := read_code(read_text(token))):
                 raise RdzvError(f"{token} holds no pairing code. Remove it to get a new one; the PCs stay paired.")
             self.code = code
             self._secret = secret.read_text(encoding="ascii")

@@ -1,7 +1,5 @@
 """Finding an etcd program, or getting one."""
 
-import hashlib
-import io
 import os
 import platform
 import re
@@ -9,18 +7,23 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
+from rdzv.base.cache import cache_entry
 from rdzv.base.console import say
-from rdzv.base.downloads import cached, debian_package, download
+from rdzv.base.downloads import debian_package, download, download_to
 from rdzv.base.errors import RdzvError
+from rdzv.base.files import sha256_of
 from rdzv.base.timeouts import timeouts
 
 OLDEST = (3, 4)
-RELEASE = "v3.5.21"  # 3.5 is the last line with the v2 API, which RDZV_STOCK=1 needs
+RELEASE = "v3.5.21"  # 3.5 is the last series with the v2 API, which RDZV_STOCK=1 needs
 RELEASES_URL = "https://github.com/etcd-io/etcd/releases/download"
 HOMEBREW_FOLDERS = ["/opt/homebrew/bin", "/usr/local/bin", "/home/linuxbrew/.linuxbrew/bin"]
 
@@ -106,24 +109,30 @@ def _from_debian() -> Path:
 
 def _from_release() -> Path:
     folder = f"etcd-{RELEASE}-{platform.system().lower()}-{_architecture()}"
-    archive = folder + (".tar.gz" if sys.platform == "linux" else ".zip")
+    bundle = folder + (".tar.gz" if sys.platform == "linux" else ".zip")
     program = f"{folder}/etcd{'.exe' if sys.platform == 'win32' else ''}"
 
-    def fetch() -> bytes:
+    def fill(unfinished: Path) -> None:
         checksums = download(f"{RELEASES_URL}/{RELEASE}/SHA256SUMS").decode(errors="replace")
-        content = download(f"{RELEASES_URL}/{RELEASE}/{archive}")
-        if [hashlib.sha256(content).hexdigest(), archive] not in map(str.split, checksums.splitlines()):
-            raise RdzvError(f"{archive} does not match its published checksum.")
-        if archive.endswith(".zip"):
-            return zipfile.ZipFile(io.BytesIO(content)).read(program)
-        with tarfile.open(fileobj=io.BytesIO(content)) as tar:
-            member = tar.extractfile(program)
-            assert member is not None
-            return member.read()
+        with tempfile.TemporaryDirectory(dir=unfinished.parent) as scratch:
+            download_to(f"{RELEASES_URL}/{RELEASE}/{bundle}", downloaded := Path(scratch, bundle))
+            if [sha256_of(downloaded), bundle] not in map(str.split, checksums.splitlines()):
+                raise RdzvError(f"{bundle} does not match its published checksum.")
+            _extract(downloaded, program, unfinished)
 
-    path = cached(program, fetch)
+    path = cache_entry(program, fill)
     path.chmod(0o755)
     return path
+
+
+def _extract(bundle: Path, member: str, target: Path) -> None:
+    with ExitStack() as opened:
+        if bundle.suffix == ".zip":
+            source: IO[bytes] | None = opened.enter_context(zipfile.ZipFile(bundle)).open(member)
+        else:
+            source = opened.enter_context(tarfile.open(bundle)).extractfile(member)
+        assert source is not None
+        shutil.copyfileobj(opened.enter_context(source), opened.enter_context(target.open("wb")))
 
 
 def _architecture() -> str:

@@ -1,15 +1,14 @@
-"""This machine's memory and cards, as they are now."""
+"""This machine's memory and GPUs, as they are now."""
 
-import time
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import psutil
+import pynvml
 
-from rdzv.installation import ask_driver
 from rdzv.membership.records import Member
 from rdzv.membership.status import Gpu, Machine
-
-GPU_EVERY_SECONDS = 10  # each reading starts a program
 
 
 def read_machine(me: Member) -> Machine:
@@ -20,22 +19,31 @@ def read_machine(me: Member) -> Machine:
         system=me.place.system,
         memory_used_mb=(memory.total - memory.available) >> 20,
         memory_mb=memory.total >> 20,
-        gpus=_gpus(time.monotonic() // GPU_EVERY_SECONDS),
+        gpus=[_read_gpu(handle) for handle in _gpu_handles()],
     )
 
 
-@lru_cache(maxsize=1)
-def _gpus(period: float) -> list[Gpu]:
-    def number(text: str) -> float | None:
-        return float(first) if (first := text.partition(" ")[0]).isdigit() else None  # or it says [N/A]
+@cache
+def _gpu_handles() -> list[Any]:
+    """Empty without NVIDIA's driver. NVML makes no CUDA context, so it takes no GPU memory from the workers."""
+    handles = []
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # a container may be allowed only some of them
+                handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+    return handles
 
-    rows = ask_driver("memory.used,memory.total,temperature.gpu,name")
-    return [
-        Gpu(
-            name=row["name"],
-            memory_used_mb=number(row["memory.used"]),
-            memory_mb=number(row["memory.total"]),
-            celsius=number(row["temperature.gpu"]),
-        )
-        for row in rows
-    ]
+
+def _read_gpu(handle: Any) -> Gpu:
+    """A driver may refuse any one of these."""
+    name, used_mb, total_mb, celsius = "NVIDIA GPU", None, None, None
+    with suppress(pynvml.NVMLError, UnicodeDecodeError):  # the driver's bytes need not be UTF-8
+        name = pynvml.nvmlDeviceGetName(handle)
+    with suppress(pynvml.NVMLError):
+        # Version 1 counts what the driver reserves as used, which nvidia-smi does not.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+        used_mb, total_mb = memory.used >> 20, memory.total >> 20
+    with suppress(pynvml.NVMLError):
+        celsius = pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU)
+    return Gpu(name=name, memory_used_mb=used_mb, memory_mb=total_mb, celsius=celsius)

@@ -1,23 +1,25 @@
 """What a step's times cannot tell: how much of them is latency, and whose link is the slow one."""
 
-import statistics
 import time
-import timeit
 from functools import partial
 
 import torch
 
+from rdzv.base.link_timing import round_trip_seconds
 from rdzv.group.base import Group
 
 PROBE_BYTES = 2 << 20
 
 
 def measure_round_trip(group: Group) -> float:
-    return statistics.median(timeit.repeat(partial(group.gather, None), number=1, repeat=5))
+    return round_trip_seconds(partial(group.gather, None))
 
 
 def measure_links(group: Group) -> dict[str, float]:
-    """Bytes a second, by node. Each is timed with both of its neighbours, and the better time is its own."""
+    """Bytes a second, by node. Each node is timed with both of its neighbours, and the better time is its own.
+
+    This times the group's own transfers, in both directions at once, as a step uses them. A probe would miss the relay.
+    """
     firsts = [group.nodes.index(node) for node in dict.fromkeys(group.nodes)]
     pairs = list(zip(firsts, firsts[1:] + firsts[:1], strict=True))
     there, back = torch.zeros(2, PROBE_BYTES, dtype=torch.uint8, device="cpu")

@@ -9,7 +9,8 @@ from typing import Self
 from rdzv.base.addresses import ETCD_PORT, LOOPBACK
 from rdzv.base.console import Waiting
 from rdzv.base.errors import RdzvError, Unreachable
-from rdzv.base.paths import check_run_name
+from rdzv.base.paths import SERVE_TOKEN, check_run_name
+from rdzv.base.text import read_text
 from rdzv.base.timeouts import timeouts
 from rdzv.client.access import patiently
 from rdzv.client.etcd import Etcd
@@ -165,7 +166,7 @@ class Coordinator:
 
     def _pairing_code(self) -> str:
         try:
-            return (self._directory / "token").read_text(encoding="utf-8-sig") if self._etcd.access.server_name else ""
+            return read_text(self._directory / SERVE_TOKEN) if self._etcd.access.server_name else ""
         except OSError as error:
             problem = f"Cannot read the pairing code in {error.filename}: {error.strerror}."
             raise RdzvError(f"{problem} Launch from the coordinator's machine, with its --dir.") from error

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import statistics
-import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
@@ -14,6 +12,7 @@ import etcd as python_etcd
 from rdzv.base.addresses import Endpoint
 from rdzv.base.console import plain_name
 from rdzv.base.errors import RdzvError
+from rdzv.base.link_timing import round_trip_seconds
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
 from rdzv.client.etcd import Etcd
@@ -125,7 +124,7 @@ def _v2(name: str, etcd: Etcd) -> Check:
 
 
 def _round_trip(name: str, etcd: Etcd) -> Check:
-    seconds = statistics.median(timeit.repeat(partial(etcd.read, "/rdzv/doctor/none"), number=1, repeat=5))
+    seconds = round_trip_seconds(partial(etcd.read, "/rdzv/doctor/none"))
     if seconds > SLOW_ROUND_TRIP_SECONDS:
         fix = "Use a cable, or give the nodes more patience: --rdzv_conf lease_seconds=5"
         return warning(name, f"{1000 * seconds:.0f} ms to etcd", fix)

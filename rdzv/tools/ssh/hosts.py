@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from rdzv.base.errors import RdzvError
-from rdzv.base.files import read_text
+from rdzv.base.text import read_text
 
 _EXAMPLE = r'A line looks like: me@192.168.1.30 folder="C:\my rdzv" workers=2 port=22'
 
