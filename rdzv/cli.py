@@ -67,7 +67,13 @@ def serve(
     from rdzv.server.serve import Options, Server  # the hub's libraries would slow every command's start
 
     options = Options(
-        directory.expanduser(), port, is_open, tensorboard, tensorboard_host, tensorboard_port, reset_pairings
+        directory=directory.expanduser(),
+        port=port,
+        is_open=is_open,
+        tensorboard=tensorboard,
+        tensorboard_host=tensorboard_host,
+        tensorboard_port=tensorboard_port,
+        reset_pairings=reset_pairings,
     )
     asyncio.run(Server(options).serve())
 
@@ -136,7 +142,7 @@ def status(
 ) -> None:
     """Show each run and its nodes."""
     read = partial(Coordinator(endpoint, rdzv_conf=rdzv_conf).status, run)
-    for runs in _again_and_again(read) if watch else [read()]:
+    for runs in _poll(read) if watch else [read()]:
         if as_json:
             print(json.dumps({"runs": [each.model_dump() for each in runs]}, indent=None if watch else 2), flush=True)
         else:
@@ -217,7 +223,7 @@ def export(
         )
 
 
-def _again_and_again(read: Callable[[], list[RunStatus]]) -> Iterator[list[RunStatus]]:
+def _poll(read: Callable[[], list[RunStatus]]) -> Iterator[list[RunStatus]]:
     while True:
         yield patiently(read)
         time.sleep(INTERVAL_SECONDS)

@@ -1,4 +1,4 @@
-"""Which build of torch this machine needs. The installer uses it too, so: Python 3.9, and only its own library."""
+"""Which build of torch this machine needs. The installer uses it too, so it needs only Python 3.9."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class Build:
     oldest_gpu: float
     newest_gpu: float
 
-    def runs_on(self, card: Gpu) -> bool:
-        return card.capability is None or self.oldest_gpu <= card.capability <= self.newest_gpu
+    def runs_on(self, gpu: Gpu) -> bool:
+        return gpu.capability is None or self.oldest_gpu <= gpu.capability <= self.newest_gpu
 
 
 # From the support matrix in torch's RELEASE.md. A driver runs every CUDA of its own major version.
@@ -42,8 +42,8 @@ class Unsupported(Exception):
     """No CUDA build fits. The text says what to do."""
 
 
-def ask_driver(fields: str) -> list[dict[str, str]]:
-    """A row for each card, or none if the driver does not know a field."""
+def _ask_driver(fields: str) -> list[dict[str, str]]:
+    """A row for each GPU, or none if the driver does not know a field. NVML's library is not installed yet."""
     # WSL2 has the program in a folder that is not on every shell's PATH.
     program = shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path="/usr/lib/wsl/lib")
     if not program:
@@ -58,11 +58,11 @@ def ask_driver(fields: str) -> list[dict[str, str]]:
 
 
 def find_gpus() -> list[Gpu]:
-    """The NVIDIA cards that the driver shows."""
+    """The NVIDIA GPUs that the driver shows."""
     for fields in ("driver_version,compute_cap,name", "driver_version,name"):
         with suppress(ValueError):
-            if cards := [_gpu(row) for row in ask_driver(fields)]:
-                return cards
+            if gpus := [_gpu(row) for row in _ask_driver(fields)]:
+                return gpus
     return []
 
 
@@ -71,10 +71,10 @@ def _gpu(row: dict[str, str]) -> Gpu:
     return Gpu(row["name"].strip(), capability, int(row["driver_version"].partition(".")[0]))
 
 
-def choose_build(cards: list[Gpu]) -> str:
-    """The newest build that all cards can run or, if none can, that the newest card can."""
-    newest = max(cards, key=lambda card: card.capability or 0)
-    fitting = [build for build in BUILDS if all(map(build.runs_on, cards))]
+def choose_build(gpus: list[Gpu]) -> str:
+    """The newest build that all GPUs can run or, if none can, that the newest GPU can."""
+    newest = max(gpus, key=lambda gpu: gpu.capability or 0)
+    fitting = [build for build in BUILDS if all(map(build.runs_on, gpus))]
     fitting = fitting or [build for build in BUILDS if build.runs_on(newest)]
     if not fitting:
         raise Unsupported(f"The {newest.name} is too old for torch {TESTED_TORCH}.")
@@ -88,18 +88,18 @@ def choose_build(cards: list[Gpu]) -> str:
 
 
 def why_no_cuda(cuda_version: str | None) -> str | None:
-    """Why a torch built for this CUDA cannot use the machine's NVIDIA card, with the fix. None: there is no card."""
-    cards = find_gpus()
-    if not cards:
+    """Why a torch built for this CUDA cannot use the machine's NVIDIA GPU, with the fix. None: it has no GPU."""
+    gpus = find_gpus()
+    if not gpus:
         return None
     try:
-        wanted = choose_build(cards)
+        wanted = choose_build(gpus)
     except Unsupported as error:
         return str(error)
     if cuda_version and wanted == f"cu{cuda_version.replace('.', '')}":
-        return f"torch cannot start CUDA on the {cards[0].name}. Restart the PC, or install its driver again."
+        return f"torch cannot start CUDA on the {gpus[0].name}. Restart the PC, or install its driver again."
     kind = f"is built for CUDA {cuda_version}" if cuda_version else "is the CPU-only build"
     return (
-        f"This PC's {cards[0].name} needs torch's {wanted} build, and the installed torch {kind}. "
+        f"This PC's {gpus[0].name} needs torch's {wanted} build, and the installed torch {kind}. "
         f"To replace it, run this in the project's folder: {INSTALLER}"
     )

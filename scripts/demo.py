@@ -1,18 +1,21 @@
 """A coordinator and two nodes, all on this machine, train on Fashion-MNIST. Arguments are Hydra overrides."""
 
 import os
-import re
 import shlex
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 from rdzv.base.addresses import ETCD_PORT, HUB_PORT_OFFSET
+from rdzv.client.hub import Hub
+from rdzv.client.pairing.discovery import discover, given_access
+from rdzv.server.background import start_until_ready
 from rdzv.server.ports import holder_of
 from rdzv.tools.doctor import machine
 
@@ -25,10 +28,8 @@ NODES = 2
 class Program:
     """Shows each line of a program's output under its name."""
 
-    def __init__(self, name: str, command: list[str], stack: ExitStack) -> None:
+    def __init__(self, name: str, command: list[str], stack: ExitStack, env: Mapping[str, str] = os.environ) -> None:
         self.name = name
-        self.output = ""
-        self.spoke_or_ended = threading.Condition()
         threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // NODES))}
         print(f"{name:>11} $ {shlex.join(command)}", flush=True)
         self.process = subprocess.Popen(
@@ -37,34 +38,35 @@ class Program:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            env=threads | dict(os.environ),
+            env={**threads, **env},
             start_new_session=True,  # Ctrl-C reaches only us, and we stop the nodes before the coordinator
         )
-        self._reader = threading.Thread(target=self._relay)
+        self._reader = threading.Thread(target=self._show_output)
         self._reader.start()
         stack.callback(self.stop)
 
-    def wait_for(self, text: str) -> bool:
-        with self.spoke_or_ended:
-            while text not in self.output and self.process.poll() is None:
-                self.spoke_or_ended.wait(0.2)
-        return text in self.output
-
-    def wait(self) -> int:
-        self._reader.join()
-        return self.process.wait()
-
     def stop(self) -> None:
         self.process.terminate()
-        self.wait()
+        self._reader.join()
+        self.process.wait()
 
-    def _relay(self) -> None:
+    def _show_output(self) -> None:
         assert self.process.stdout is not None
         for line in self.process.stdout:
             print(f"{self.name:>11} | {line}", end="", flush=True)
-            with self.spoke_or_ended:
-                self.output += line
-                self.spoke_or_ended.notify_all()
+
+
+def train(port: int, stack: ExitStack) -> bool:
+    """Whether every node ended well."""
+    torchrun = ["torchrun", "--rdzv_backend=etcd", f"--rdzv_endpoint=127.0.0.1:{port}", f"--nnodes={NODES}"]
+    script = os.path.relpath(ROOT / "train" / "main.py")
+    nodes = []
+    for rank in range(NODES):
+        arguments = [f"output_dir={FOLDER.as_posix()}/node{rank}", *sys.argv[1:]]
+        nodes.append(Program(f"node {rank}", [*torchrun, f"--node_rank={rank}", script, *arguments], stack))
+    while None in (codes := [node.process.poll() for node in nodes]) and not any(codes):
+        time.sleep(0.2)
+    return not any(codes)
 
 
 def main() -> int:
@@ -77,24 +79,20 @@ def main() -> int:
     port = next(port for port in ports if not holder_of(port) and not holder_of(port + HUB_PORT_OFFSET))
     with ExitStack() as stack:
         serve = ["rdzv", "serve", f"--dir={FOLDER}", f"--port={port}"]
-        if not Program("coordinator", serve, stack).wait_for("torchrun"):
+        coordinator = start_until_ready(lambda env: Program("coordinator", serve, stack, env).process)
+        if coordinator.poll() is not None:
             return 1
-        torchrun = ["torchrun", "--rdzv_backend=etcd", f"--rdzv_endpoint=127.0.0.1:{port}", f"--nnodes={NODES}"]
-        script = os.path.relpath(ROOT / "train" / "main.py")
-        nodes = [
-            Program(
-                f"node {n}",
-                [*torchrun, f"--node_rank={n}", script, f"output_dir={FOLDER.as_posix()}/node{n}", *sys.argv[1:]],
-                stack,
-            )
-            for n in range(NODES)
-        ]
-        while None in (codes := [node.process.poll() for node in nodes]) and not any(codes):
-            time.sleep(0.2)
-    if any(codes):
+        access = discover(given_access(f"127.0.0.1:{port}"))
+        hub = Hub(access, access.endpoints[0])
+        earlier = hub.runs()
+        succeeded = train(port, stack)
+        trained = [run for run in hub.runs() if run not in earlier] if succeeded else []
+    if not succeeded:
         print("\nThe demo failed; the cause is above.")
         return 1
-    print("\n" + "".join(re.findall(r"^Result: .*\n", nodes[0].output, re.MULTILINE)), end="")
+    print()
+    for run in trained:
+        print("Result:", "  ".join(f"val/{name} {value:.4f}" for name, value in (run.validation or {}).items()))
     print(f"To see the curves: {os.path.relpath(PROGRAMS / 'tensorboard')} --logdir {FOLDER / 'runs'}")
     print(f"To train from scratch again, first remove {FOLDER}.")
     return 0

@@ -95,15 +95,15 @@ def choose_build(asked: str) -> str | None:
         return None  # it has one build
     if asked != "auto":
         return asked
-    cards = installation.find_gpus()
-    if not cards:
-        print("No NVIDIA driver found. If this PC has such a card, install its driver and run this again.")
+    gpus = installation.find_gpus()
+    if not gpus:
+        print("No NVIDIA driver found. If this PC has an NVIDIA GPU, install its driver and run this again.")
         return None
     try:
-        build = installation.choose_build(cards)
+        build = installation.choose_build(gpus)
     except installation.Unsupported as error:
         sys.exit(f"{error}\nTo train on the CPU instead, run: {installation.INSTALLER} --torch cpu")
-    print(f"Found {', '.join(card.name for card in cards)} with driver {cards[0].driver}: torch's {build} build fits.")
+    print(f"Found {', '.join(gpu.name for gpu in gpus)} with driver {gpus[0].driver}: torch's {build} build fits.")
     return build
 
 

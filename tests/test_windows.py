@@ -189,7 +189,8 @@ def test_a_launch_starts_a_node_that_outlives_it_with_its_arguments_unchanged(la
     copy_project(mac)
     (mac / "scripts/install.py").write_text("")
     (mac / "echo.py").write_text(
-        "import json, os, sys, time\nprint('Training with', json.dumps(sys.argv[1:]), flush=True)\n"
+        "import json, os, sys, time\nprint(json.dumps(sys.argv[1:]), flush=True)\n"
+        "open('state', 'w').write('training'); os.replace('state', 'outputs/node.state')\n"
         "while not os.path.exists('stop'): time.sleep(0.1)"
     )
     (pc.folder / ".venv").mkdir()

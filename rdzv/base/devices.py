@@ -19,13 +19,13 @@ HEADROOM_BYTES = 384 << 20  # for what CUDA and the desktop take later, outside 
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """This worker's CUDA card, or else MPS, or else the CPU. It becomes the current device.
+    """This worker's CUDA GPU, or else MPS, or else the CPU. It becomes the current device.
 
-    Says how to mend a torch that cannot use the PC's NVIDIA card. `name` may also be `cpu`, `cuda`, `cuda:N` or `mps`.
+    Says how to fix a torch that cannot use the PC's NVIDIA GPU. `name` may also be `cpu`, `cuda`, `cuda:N` or `mps`.
     """
     if name == "auto":
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's own word on an old driver names no fix
+            warnings.simplefilter("ignore")  # torch's own warning about an old driver names no fix
             name = "cuda" if torch.cuda.is_available() else "mps" if _has_mps() else "cpu"
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -43,12 +43,12 @@ def pick_device(name: str = "auto") -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         why = None
         if device.type == "cuda" and not device.index:
-            why = why_no_cuda(torch.version.cuda) or "No NVIDIA driver was found. Without a card, use auto."
+            why = why_no_cuda(torch.version.cuda) or "No NVIDIA driver was found. Without a GPU, use auto."
         problem = f"The device {name} does not work here: {str(error).splitlines()[0]}"
         raise RdzvError(f"{problem}\n{why or 'auto picks one that does.'}") from error
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        _do_without_a_compiler()
+        _avoid_c_compiler()
         if _driver_spills():
             _cap_memory(device)
     return device
@@ -77,7 +77,7 @@ def usable_gpus() -> list[int]:
     return list(filter(is_usable, range(torch.cuda.device_count()))) if torch.cuda.is_available() else []
 
 
-def _do_without_a_compiler() -> None:
+def _avoid_c_compiler() -> None:
     """torch 2.13 gives some eager `bmm` calls to Triton, which needs a C compiler and Python's headers.
 
     cuBLAS does them again after this. `torch.compile` keeps Triton.

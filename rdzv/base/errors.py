@@ -6,7 +6,7 @@ DISK_FIX = "Make room on that disk, or make it writable."
 
 
 class RdzvError(Exception):
-    """A mistake that the user can mend. Its text names the cause and the fix, and it shows no traceback."""
+    """A mistake that the user can fix. Its text names the cause and the fix, and it shows no traceback."""
 
 
 class Unreachable(RdzvError):

@@ -15,6 +15,7 @@ from rdzv.base.console import say
 from rdzv.base.errors import RdzvError
 
 LAUNCH_VARIABLE = "RDZV_LAUNCH"  # set by our torchrun handler for its workers
+ERROR_PREFIX = "Error: "
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Failure:
         return Failure(**content["rdzv"]) if "rdzv" in content else None
 
     def report(self) -> None:
-        """Leave the printing to our agent if there is one: it shows what all workers and restarts hit once."""
+        """Leave the printing to our agent if there is one. It shows an error once, however many workers hit it."""
         error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
         if error_file and LAUNCH_VARIABLE in os.environ:
             for_torchrun = {"message": self.text, "extraInfo": {"timestamp": int(time.time())}}
@@ -47,7 +48,7 @@ def explain_errors() -> None:
 
 def explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     if isinstance(error, RdzvError):
-        Failure(f"Error: {error}", restart_may_help=False).report()
+        Failure(f"{ERROR_PREFIX}{error}", restart_may_help=False).report()
     elif not isinstance(error, KeyboardInterrupt):
         text = "".join(traceback.format_exception(kind, error, trace)).rstrip()
         Failure(text, restart_may_help=True).report()

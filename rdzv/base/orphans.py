@@ -20,7 +20,12 @@ class OrphanGuard:
         self._helper = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
         )
-        atexit.register(self._helper.communicate)
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """End whichever children still run, and then the helper."""
+        atexit.unregister(self.close)
+        self._helper.communicate()
 
     def watch(self, pid: int) -> None:
         assert self._helper.stdin is not None

@@ -71,11 +71,15 @@ class Timeouts:
     # The coordinator
     etcd_version: float = 30
     etcd_start: float = 30
+    etcd_history: int = 20  # older revisions are compacted
     child_stop: float = 3
     child_quick_death: float = 10
     upload_claim: float = 10  # after so long without a chunk, another node may take over
     relay_arrival: float = 60
     relay_linger: float = 10  # one worker may close while the last result is still on its way to another
+
+    launch_start: float = 90  # for a node to train or wait; then `rdzv launch` says that it is still starting
+    launch_lock: float = 5  # a node that has just been stopped takes a moment to exit
 
     # `rdzv doctor`
     doctor_check: int = 4

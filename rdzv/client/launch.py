@@ -17,8 +17,8 @@ class Launch(BaseModel, frozen=True):
     min_nodes: int
     max_nodes: int
     lease_seconds: int
-    node_port: int = 0  # of torchrun's door
-    pulses: str = ""  # the name of the memory that it shares with its workers
+    node_port: int = 0  # of torchrun's probe server
+    pulses: str = ""  # the name of the memory that torchrun shares with its workers
 
     def export(self) -> None:
         os.environ[LAUNCH_VARIABLE] = self.model_dump_json()

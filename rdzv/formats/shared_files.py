@@ -11,7 +11,6 @@ def files_of(root: Path, name: str) -> dict[str, Path]:
     files = {name: root} if root.is_file() else {f"{name}/{relative}": path for relative, path in walk(root).items()}
     if not 0 < len(files) <= MOST_SHARED_FILES:
         raise RdzvError(f"{root} has {len(files):,} files. A shared folder must have from 1 to {MOST_SHARED_FILES:,}.")
-    for relative in files:
-        if not is_portable(relative):
-            raise RdzvError(f"{relative!r} cannot be a file's name on Windows. Rename it.")
+    if unportable := [relative for relative in files if not is_portable(relative)]:
+        raise RdzvError(f"{unportable[0]!r} cannot be a file's name on Windows. Rename it.")
     return files

@@ -76,12 +76,10 @@ def _explain(source: Member, target: Member, failure: Failure) -> tuple[str, str
     if target.place.route == "translated":
         return f"{name} ({address}) is behind NAT", out_of_nat(target)
     if failure == "no route" and not is_loopback(address):
-        fix = (
-            f"Put both on one network, and not a guest one. On {source.name}, turn off any VPN, or let it use the LAN."
-            + "\nOn a Mac, allow your terminal in Privacy & Security > Local Network."
-            * (source.place.system == "macOS")
-            + f"\nIf that is so, a firewall may be the cause. On {name}, {_let_in(target, source)}"
-        )
+        fix = f"Put both on one network, not a guest one. On {source.name}, turn off any VPN, or let it use the LAN."
+        if source.place.system == "macOS":
+            fix += "\nOn a Mac, allow your terminal in Privacy & Security > Local Network."
+        fix += f"\nIf that is so, a firewall may be the cause. On {name}, {_let_in(target, source)}"
         return f"{source.name} has no route to {address}", fix
     where = "" if is_loopback(address) else f" ({address})"
     verb = "refuses" if failure == "refused" else "drops"

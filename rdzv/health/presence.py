@@ -1,4 +1,4 @@
-"""This machine as the others see it, for a node or a doctor: a probe server, a place, and a seat in the surveys."""
+"""This machine as the others see it, for a node or a doctor: its record, its probe server, and its part in surveys."""
 
 import socket
 
@@ -15,19 +15,18 @@ from rdzv.membership.records import Member
 
 
 class Presence:
-    def __init__(self, etcd: Etcd, id_: str, hub: Hub | None, greeting: HubInfo | None) -> None:
+    def __init__(self, etcd: Etcd, id_: str, hub: Hub | None, hub_info: HubInfo | None) -> None:
         address = addresses.own_address(etcd.endpoint.host)
         self.surveys = Surveys(etcd)
         self._hub = hub
         self.probe_server = ProbeServer(id_, address)
         self._surveyor: Surveyor | None = None
-        place = locate(address, greeting)
+        place = locate(address, hub_info)
         self.member = Member(
             id=id_, node=id_, name=socket.gethostname(), address=address, port=self.probe_server.port, place=place
         )
 
-    def stand_by(self) -> None:
-        """Take part in surveys from now on."""
+    def join_surveys(self) -> None:
         member = self.member.model_copy(update={"identity": Identity(adjustable=versions())})
         self._surveyor = Surveyor(self.surveys, member, self._hub)
 

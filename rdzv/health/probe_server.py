@@ -86,15 +86,15 @@ class IdleConnection:
             _hang_up(self._connection)
 
     def _hold(self, member_id: str, endpoint: Endpoint, on_reset: Callable[[], None]) -> None:
-        heard = b""
+        received = b""
         with suppress(OSError):  # a connection that times out proves no death
             with suppress(ConnectionError), socket.create_connection(endpoint, timeouts.keep_alive) as connection:
                 self._connection = connection
                 _keep_alive(connection)
                 connection.sendall(_STAY_IDLE)
-                while self.is_open and len(heard) < MOST_ANSWER_BYTES and (piece := connection.recv(256)):
-                    heard += piece
-            if self.is_open and member_id.encode() in heard and heard.endswith(_STAY_IDLE):
+                while self.is_open and len(received) < MOST_ANSWER_BYTES and (piece := connection.recv(256)):
+                    received += piece
+            if self.is_open and member_id.encode() in received and received.endswith(_STAY_IDLE):
                 on_reset()
         self.is_open = False
 

@@ -1,7 +1,7 @@
-"""Who reaches whom. Every node, and every doctor while it runs, stands by on one mirror, whatever its run.
+"""Who reaches whom. Every node of any run, and every doctor while it runs, registers under one prefix in etcd.
 
-A survey is a generation on that mirror. Each of its members knocks at the others' doors, times its links when its
-turn comes, and leaves its findings.
+A survey is a generation under that prefix. Each of its members probes the others, times its links when its turn
+comes, and writes its findings.
 """
 
 import threading
@@ -71,40 +71,44 @@ class Surveys:
         if (running := self.fresh()) and not set(wanted) <= set(running.members):
             self.wait_for(running)
         deadline = time.monotonic() + timeouts.survey_lease
-        while not ((survey := self.fresh()) and set(wanted) <= set(survey.members)):
-            if time.monotonic() > deadline:
-                raise RdzvError("etcd did not take the survey.\nTry again.")
-            self.mirror.replace(
-                "nodes", self.mirror.view("nodes"), Generation(id=new_id(), parent=None, members=wanted)
-            )
-            self.wait_until(lambda: bool((shown := self.fresh()) and set(wanted) <= set(shown.members)), 1)
+        while not (survey := self._covering(wanted)) and time.monotonic() <= deadline:
+            proposed = Generation(id=new_id(), parent=None, members=wanted)
+            self.mirror.replace("nodes", self.mirror.view("nodes"), proposed)
+            self.wait_until(lambda: self._covering(wanted) is not None, 1)
+        if not survey:
+            raise RdzvError("etcd did not take the survey.\nTry again.")
         self.wait_for(survey)
         return survey
 
     def wait_for(self, survey: Generation) -> None:
-        self.wait_until(lambda: not self.awaited(survey), _patience(survey, len(survey.members)))
+        self.wait_until(lambda: not self.awaited(survey), _longest_wait(survey, len(survey.members)))
 
     def wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not condition() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
 
+    def _covering(self, wanted: tuple[str, ...]) -> Generation | None:
+        """The fresh survey, if it has all these members."""
+        survey = self.fresh()
+        return survey if survey and set(wanted) <= set(survey.members) else None
+
 
 class Surveyor:
-    """Takes part in every survey that names `me`, whose door must be open."""
+    """Takes part in every survey that names `me`, whose probe server must be running."""
 
     def __init__(self, surveys: Surveys, me: Member, hub: Hub | None) -> None:
         self._surveys = surveys
         self._hub = hub
         self._session = Session(surveys.mirror, "nodes", me, timeouts.survey_lease)
         self._closed = threading.Event()
-        start_thread(self._stand_by, "rdzv-surveyor")
+        start_thread(self._await_surveys, "rdzv-surveyor")
 
     def close(self) -> None:
         self._closed.set()
         self._session.close()
 
-    def _stand_by(self) -> None:
+    def _await_surveys(self) -> None:
         last = None
         while not self._closed.is_set():
             if (survey := self._surveys.fresh()) and survey != last and self._session.member.id in survey.members:
@@ -118,7 +122,7 @@ class Surveyor:
         peers = {id_: member for id_, member in self._session.view.members.items() if id_ in survey.members}
         replies = probe_all(me, list(peers.values()), mirror.etcd.endpoint.host)
         turn = survey.members.index(me.id)
-        self._surveys.wait_until(lambda: self._surveys.awaited(survey)[:1] == [me.id], _patience(survey, turn))
+        self._surveys.wait_until(lambda: self._surveys.awaited(survey)[:1] == [me.id], _longest_wait(survey, turn))
         for id_ in [id_ for id_, reply in replies.items() if not reply.failure]:
             timed = probe(
                 id_, probe_endpoint(peers[id_], me, mirror.etcd.endpoint.host), timeouts.survey_probe, seconds
@@ -143,7 +147,7 @@ def _timing_seconds(survey: Generation) -> float:
     return min(0.3, 8 / max(1, len(survey.members)) ** 2)
 
 
-def _patience(survey: Generation, turns: int) -> float:
+def _longest_wait(survey: Generation, turns: int) -> float:
     return 2 * timeouts.survey_probe + turns * (1 + len(survey.members) * _timing_seconds(survey))
 
 

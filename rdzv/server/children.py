@@ -29,7 +29,7 @@ class Child:
     def has_died(self) -> bool:
         return self._process.poll() is not None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-3:]
         return "\n  ".join([f"The end of {self._log}:", *(line[:400] for line in lines)])
 

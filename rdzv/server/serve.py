@@ -5,31 +5,36 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
 from filelock import FileLock, Timeout
 
-from rdzv.base.addresses import HUB_PORT_OFFSET, LOOPBACK, Endpoint, free_port, lan_addresses
+from rdzv.base.addresses import HUB_PORT_OFFSET, LOOPBACK, TENSORBOARD_PORT, Endpoint, free_port
 from rdzv.base.awake import keep_awake
 from rdzv.base.console import say, warn
 from rdzv.base.errors import RdzvError, Unreachable
 from rdzv.base.orphans import OrphanGuard
 from rdzv.base.paths import SERVE_ACCESS, SERVE_LOCK
+from rdzv.base.start_state import report_state
 from rdzv.base.timeouts import timeouts
-from rdzv.client.access import COORDINATOR_NAME, Access
+from rdzv.client.access import Access
 from rdzv.client.etcd import Etcd
 from rdzv.client.pairing.discovery import discover
 from rdzv.server.authority import Authority
 from rdzv.server.children import Child
 from rdzv.server.disk import disk_trouble
 from rdzv.server.etcd_binary import EtcdBinary, environment, find_etcd
+from rdzv.server.etcd_command import etcd_command
 from rdzv.server.hub.app import HubServer
 from rdzv.server.ports import holder_of
+from rdzv.server.welcome import welcome
 
+POLL_SECONDS = 0.1
 MOST_QUICK_DEATHS = 5
 OPEN_FILES = 10240  # the most that older macOS lets a process ask for
 
@@ -38,11 +43,11 @@ OPEN_FILES = 10240  # the most that older macOS lets a process ask for
 class Options:
     directory: Path
     port: int
-    is_open: bool
-    tensorboard: bool
-    tensorboard_host: str
-    tensorboard_port: int
-    reset_pairings: bool
+    is_open: bool = False
+    tensorboard: bool = False
+    tensorboard_host: str = LOOPBACK
+    tensorboard_port: int = TENSORBOARD_PORT
+    reset_pairings: bool = False
 
 
 class Server:
@@ -50,20 +55,25 @@ class Server:
         self._options = options
         self._etcd_data = options.directory / "etcd"
         self._children: list[Child] = []
-        self._stop = asyncio.Event()
+        self._must_stop = False
+
+    def stop(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._must_stop = True
 
     async def serve(self) -> None:
-        """Returns after Ctrl-C."""
-        self._check_ports()
+        """Returns after Ctrl-C or `stop`."""
+        self._check_port(self._options.port, "etcd")
+        self._check_port(self._options.port + HUB_PORT_OFFSET, "the hub")
         _allow_many_open_files()
         async with AsyncExitStack() as stack:
             self._claim_directory(stack)
-            self._authority = self._found_authority()
+            self._authority = self._load_authority()
             binary = find_etcd()
-            loop = asyncio.get_running_loop()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._stop.set))
-            self._guard = OrphanGuard()
+            if threading.current_thread() is threading.main_thread():  # only now, so that Ctrl-C ends a download
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, lambda *_: self.stop())
+            self._guard = stack.enter_context(closing(OrphanGuard()))
             stack.callback(self._stop_children)
             await self._start_hub(stack)  # before etcd: a node that finds our etcd counts on the hub
             etcd = self._start_etcd(binary)
@@ -71,22 +81,18 @@ class Server:
             keep_awake()  # on Windows
             if caffeinate := shutil.which("caffeinate"):
                 self._start("caffeinate", [caffeinate, "-i", "-s", "-w", str(os.getpid())])  # keeps a Mac awake
-            access = await self._wait_for(etcd)
-            with suppress(OSError):
-                (self._options.directory / SERVE_ACCESS).write_text(access.model_dump_json(), encoding="utf-8")
-            print(self._welcome(binary, tensorboard), flush=True)
-            while not self._stop.is_set():
-                self._revive(etcd)
-                await asyncio.sleep(0.2)
+            self._announce(await self._wait_for(etcd), binary, tensorboard)
+            while not self._must_stop:
+                self._restart_dead_children(etcd)
+                await asyncio.sleep(POLL_SECONDS)
         say("Stopped.")
 
-    def _check_ports(self) -> None:
-        for name, port in (("etcd", self._options.port), ("the hub", self._options.port + HUB_PORT_OFFSET)):
-            if holder := holder_of(port):
-                raise RdzvError(
-                    f"Port {port}, for {name}, is in use by {holder}.\n"
-                    f'Stop that, or choose other ports: make etcd ARGS="--port {self._options.port + 100}"'
-                )
+    def _check_port(self, port: int, service: str) -> None:
+        if holder := holder_of(port):
+            raise RdzvError(
+                f"Port {port}, for {service}, is in use by {holder}.\n"
+                f'Stop that, or choose other ports: make etcd ARGS="--port {self._options.port + 100}"'
+            )
 
     def _claim_directory(self, stack: AsyncExitStack) -> None:
         directory = self._options.directory
@@ -98,7 +104,7 @@ class Server:
         except OSError as error:
             raise RdzvError(f"Cannot use {directory}: {error.strerror}. Choose another --dir.") from error
 
-    def _found_authority(self) -> Authority | None:
+    def _load_authority(self) -> Authority | None:
         if self._options.is_open and not self._options.reset_pairings:
             return None
         authority = Authority(self._options.directory, reset=self._options.reset_pairings)
@@ -117,29 +123,7 @@ class Server:
         self._wipe_etcd()
         if trouble := disk_trouble(self._options.directory):
             raise RdzvError(f"{trouble} Or choose another --dir.")
-        scheme = "https" if self._authority else "http"
-        clients, peers = f"{scheme}://0.0.0.0:{self._options.port}", f"{scheme}://{LOOPBACK}:{free_port()}"
-        flags = {
-            "name": COORDINATOR_NAME,
-            "data-dir": self._etcd_data,
-            "listen-client-urls": clients,
-            "advertise-client-urls": clients,
-            "listen-peer-urls": peers,
-            "initial-advertise-peer-urls": peers,
-            "initial-cluster": f"{COORDINATOR_NAME}={peers}",
-            "heartbeat-interval": 50,  # with the next line, this allows leases of one second
-            "election-timeout": 500,
-            "auto-compaction-mode": "periodic",
-            "auto-compaction-retention": "20s",
-        }
-        if authority := self._authority:
-            own, trusted = authority.server_file, authority.certificate_file
-            tls = {"cert-file": own, "key-file": own, "trusted-ca-file": trusted, "client-cert-auth": "true"}
-            # The port for other members serves clients too, though only on loopback.
-            flags |= {f"{side}{name}": value for side in ("", "peer-") for name, value in tls.items()}
-        elif binary.has_v2_api:
-            flags["enable-v2"] = "true"
-        command = [str(binary.path), *(f"--{name}={value}" for name, value in flags.items())]
+        command = etcd_command(binary, self._etcd_data, self._options.port, self._authority)
         return self._start("etcd", command, environment())
 
     def _wipe_etcd(self) -> None:
@@ -148,7 +132,8 @@ class Server:
     def _start_tensorboard(self) -> str:
         host, port = self._options.tensorboard_host, self._options.tensorboard_port
         if holder := holder_of(port):
-            taken, port = (port, next((each for each in range(port, port + 20) if not holder_of(each)), free_port()))
+            taken = port
+            port = next((each for each in range(taken, taken + 20) if not holder_of(each)), free_port())
             say(f"Port {taken} is in use by {holder}, so TensorBoard takes {port}.")
         flags = [f"--logdir={self._options.directory / 'runs'}", f"--host={host}", f"--port={port}"]
         # Its fast loader is one more process, which could outlive it.
@@ -169,25 +154,25 @@ class Server:
                 access = await asyncio.to_thread(discover, local)
                 await asyncio.to_thread(Etcd(access).read, "/rdzv/ready")
             except Unreachable:
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(POLL_SECONDS)
             else:
                 return access
-        raise RdzvError(f"etcd did not start. {etcd.last_words()}")
+        raise RdzvError(f"etcd did not start. {etcd.log_tail()}")
 
-    def _revive(self, etcd: Child) -> None:
+    def _restart_dead_children(self, etcd: Child) -> None:
         dead = [child for child in self._children if child.has_died]
         if dead and self._must_wait_for_disk(etcd):
             return
+        if etcd in dead and etcd.quick_deaths >= MOST_QUICK_DEATHS:
+            raise RdzvError(f"etcd keeps stopping. {etcd.log_tail()}")
         for child in dead:
             if child.quick_deaths < MOST_QUICK_DEATHS:
                 say(f"{child.name} has stopped. Starting it again.")
                 if child is etcd and child.quick_deaths > 1:
                     self._wipe_etcd()  # its data may be what kills it
                 child.restart()
-            elif child is etcd:
-                raise RdzvError(f"etcd keeps stopping. {child.last_words()}")
             else:
-                say(f"{child.name} keeps stopping, so the coordinator goes on without it. {child.last_words()}")
+                say(f"{child.name} keeps stopping, so the coordinator goes on without it. {child.log_tail()}")
                 self._children.remove(child)
 
     def _must_wait_for_disk(self, etcd: Child) -> bool:
@@ -204,35 +189,13 @@ class Server:
         for child in reversed(self._children):
             child.stop()
 
-    def _welcome(self, binary: EtcdBinary, tensorboard: str | None) -> str:
-        port = self._options.port
-        address, *others = lan_addresses() or [LOOPBACK]
-        version = ".".join(map(str, binary.version))
-        v2 = "" if not self._options.is_open else ", v2 API on" if binary.has_v2_api else ", which has no v2 API"
-        lines = [
-            "The coordinator is ready. Ctrl-C stops it.",
-            f"  etcd         {address}:{port} (version {version}{v2})",
-            f"  hub          {address}:{port + HUB_PORT_OFFSET}",
-            f"  TensorBoard  {tensorboard or 'off'}",
-            f"  runs         {self._options.directory.resolve() / 'runs'}",
-            "",
-            f"Pairing code: {self._authority.code}  (each PC asks for it once)"
-            if self._authority
-            else "With --open, anyone on this network can read and change the runs.",
-            "",
-            "On each PC, in its copy of this project, with .venv activated:",
-            "",
-            f"  torchrun --rdzv_backend=etcd --rdzv_endpoint={address}:{port} --nnodes=1:8 --nproc_per_node=1 "
-            "--max-restarts=3 train/main.py",
-            "",
-        ]
-        if shutil.which("caffeinate"):
-            lines.append("This Mac stays awake meanwhile, but not with its lid closed. Keep it open and plugged in.")
-        if others:
-            lines.append(f"If the PCs cannot reach {address}, this machine also has {', '.join(others)}.")
-        if address == LOOPBACK:
-            lines.append("This machine is on no network, so only nodes on it can join.")
-        return "\n".join(lines)
+    def _announce(self, access: Access, binary: EtcdBinary, tensorboard: str | None) -> None:
+        options = self._options
+        with suppress(OSError):
+            (options.directory / SERVE_ACCESS).write_text(access.model_dump_json(), encoding="utf-8")
+        code = self._authority.code if self._authority else None
+        print(welcome(options.directory, options.port, binary, tensorboard, code), flush=True)
+        report_state("ready")
 
 
 def _allow_many_open_files() -> None:

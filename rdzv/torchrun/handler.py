@@ -21,6 +21,7 @@ from torch.distributed.elastic.rendezvous import (
 from rdzv.base import addresses
 from rdzv.base.console import Waiting, count, present_wait, say
 from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.base.start_state import is_state_awaited, report_state
 from rdzv.client.access import Access, patiently
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
@@ -39,12 +40,13 @@ from rdzv.torch_private import Agent
 from rdzv.torchrun.binding import Binding
 from rdzv.torchrun.machine_status import read_machine
 from rdzv.torchrun.node_log import NodeLog
+from rdzv.torchrun.node_state import node_state
 from rdzv.torchrun.obstacles import warn_of_obstacles
 from rdzv.torchrun.options import Options
 from rdzv.torchrun.script import Script
 from rdzv.torchrun.supervision import Supervisor, tidy_torchrun
 
-# Losing a node restarts an ordinary script everywhere, so nodes get more benefit of the doubt than workers.
+# Losing a node restarts an ordinary script everywhere, so a node's lease is longer than a worker's.
 NODE_LEASE_FACTOR = 2
 
 
@@ -73,7 +75,7 @@ class Handler(RendezvousHandler):
         self._script = Script()
         self._has_replicas = False
         self._was_spare = False
-        self._met_at = ""  # this node's address when its workers started
+        self._address_at_start = ""  # this node's address when its workers started
         self._deadline = 0.0
         self._waiting = Waiting()
 
@@ -87,7 +89,7 @@ class Handler(RendezvousHandler):
         self._deadline = time.monotonic() + self._options.timeout
         self._was_spare = False
         session = self._session = self._session or self._enter()
-        while generation := session.next_generation(self._last_call_over, self._needs_no_seat, self._on_wait):
+        while generation := session.next_generation(self._last_call_over, self._needs_no_generation, self._on_wait):
             with suppress(GenerationBroken):
                 return self._meet(session, generation)
         if session.mirror.must_leave(self._launch.node):
@@ -101,6 +103,7 @@ class Handler(RendezvousHandler):
 
     def num_nodes_waiting(self) -> int:
         """Anything above zero makes the agent restart its workers, without spending a restart."""
+        self._report_start()
         session = self._session
         if session and self._log:
             self._log.look_for_run(session.mirror.view("workers"))
@@ -115,7 +118,7 @@ class Handler(RendezvousHandler):
             reason = "The nodes are regrouping"
         elif decisions.lapsed(view, generation) and session.steady_seconds > self._lease_seconds:
             reason = "A node was lost"
-        elif session.member.address != self._met_at:
+        elif session.member.address != self._address_at_start:
             reason = "This node has a new address"
         elif decisions.has_newcomer(view, generation):
             reason = "A node is joining"
@@ -139,7 +142,7 @@ class Handler(RendezvousHandler):
             self._session.finish()
 
     def shutdown(self) -> bool:
-        """Leave, and no more: the agent also calls this after a failure, which must not end the others' run."""
+        """Only this node leaves. The agent also calls this after a failure, which must not end the others' run."""
         if log := self._log:  # first, so that nothing arrives for a run that looks stopped, and may be removed
             self._log = None
             log.close()
@@ -159,7 +162,7 @@ class Handler(RendezvousHandler):
             unless_connected.callback(presence.close)
             mirror = EtcdMirror(etcd, self._launch.rdzv_id)
             unless_connected.callback(mirror.close)
-            presence.stand_by()
+            presence.join_surveys()
             unless_connected.pop_all()
         self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
         note_as_used(access)
@@ -186,11 +189,11 @@ class Handler(RendezvousHandler):
                 "script": self._script.name,
             }
         )
-        for other in list(mirror.view("nodes").members.values())[:1]:
-            if (other.min_nodes, other.max_nodes) != (member.min_nodes, member.max_nodes):
-                say(f"{other.name} came first, so its --nnodes={other.min_nodes}:{other.max_nodes} holds.")
+        first = next(iter(mirror.view("nodes").members.values()), None)
+        if first and (first.min_nodes, first.max_nodes) != (member.min_nodes, member.max_nodes):
+            say(f"{first.name} came first, so its --nnodes={first.min_nodes}:{first.max_nodes} holds.")
         if agent:
-            Supervisor(agent, failed=self._withdraw_workers, succeeded=self._succeed)
+            Supervisor(agent, on_failure=self._withdraw_workers, on_success=self._succeed)
         atexit.register(self.shutdown)  # after a signal, torchrun does not call it
         session = Session(mirror, "nodes", member, self._lease_seconds)
         stand_in = StandIn(session, member.workers, launch.lease_seconds)
@@ -211,16 +214,16 @@ class Handler(RendezvousHandler):
                 raise GenerationBroken("the workers have taken over")
 
         peers = [member.address for member in session.view.members.values()]
-        self._met_at = session.member.address
-        address = addresses.address_among(self._met_at, peers)
+        self._address_at_start = session.member.address
+        address = addresses.address_among(self._address_at_start, peers)
         offer = {"address": address, "port": addresses.free_port(address), "workers": session.member.workers}
-        space = GenerationStore(session, generation, check)
-        offers = [json.loads(value) for value in space.exchange(json.dumps(offer))]
+        store = GenerationStore(session, generation, check)
+        offers = [json.loads(value) for value in store.exchange(json.dumps(offer))]
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
-        warn_of_obstacles(session, generation, is_moot=self._notice_replicas)
-        return self._result(TorchStore(space), rank, workers, address, offers[0]["address"], offers[0]["port"])
+        warn_of_obstacles(session, generation, is_elastic=self._notice_replicas)
+        return self._result(TorchStore(store), rank, workers, address, offers[0]["address"], offers[0]["port"])
 
     def _result(
         self, store: Store, rank: int, workers: list[int], address: str, master: str, port: int
@@ -235,7 +238,7 @@ class Handler(RendezvousHandler):
         everyone = len(self._session.view.members) >= self._launch.max_nodes
         return everyone or self._session.steady_seconds >= self._options.last_call_timeout
 
-    def _needs_no_seat(self) -> bool:
+    def _needs_no_generation(self) -> bool:
         """Replicas need no generation of nodes, and a spare has no use after the end."""
         assert self._session is not None
         must_leave = self._session.mirror.must_leave(self._launch.node)
@@ -253,7 +256,14 @@ class Handler(RendezvousHandler):
             self._has_replicas = is_known or self._script.name in scripts
         return self._has_replicas
 
+    def _report_start(self) -> None:
+        if self._session and is_state_awaited():
+            workers = self._session.mirror.view("workers")
+            if state := node_state(self._launch.node, self._session.view, workers):
+                report_state(state)
+
     def _on_wait(self, wait: decisions.Wait) -> None:
+        self._report_start()
         if wait.is_spare:
             self._was_spare = self._was_spare or not self.is_closed()
             self._deadline = time.monotonic() + self._options.timeout
@@ -276,7 +286,7 @@ class Handler(RendezvousHandler):
                 mirror.mark_broken("workers", view)
 
     def _succeed(self) -> None:
-        """No node waits for another at exit. The record keeps the rest from taking ours for a loss."""
+        """No node waits for another at exit. The record tells the others that this node was not lost."""
         assert self._session is not None
         if self._session.mirror.must_leave(self._launch.node):
             say("Stopped from the coordinator.")

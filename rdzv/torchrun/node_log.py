@@ -14,7 +14,7 @@ from rdzv.membership.records import View
 
 
 class NodeLog:
-    """Only workers know the run's name, so lines are held until one of any node has shown it.
+    """Only workers know the run's name, so lines are held until a worker of any node has published it.
 
     If the node fails before that, they go under its --rdzv_id.
     """

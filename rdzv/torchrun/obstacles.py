@@ -12,11 +12,13 @@ from rdzv.membership.records import Generation
 from rdzv.membership.session import Session
 
 
-def warn_of_obstacles(session: Session, generation: Generation, is_moot: Callable[[], bool]) -> None:
-    def is_current() -> bool:
-        return session.view.generation == generation and not is_moot()
+def warn_of_obstacles(session: Session, generation: Generation, is_elastic: Callable[[], bool]) -> None:
+    """`is_elastic` says whether the script has opened a Replica meanwhile, and so has the relay."""
 
-    def look() -> None:
+    def is_current() -> bool:
+        return session.view.generation == generation and not is_elastic()
+
+    def probe_peers() -> None:
         me, host = session.member, session.mirror.etcd.endpoint.host
         peers = [each for each in session.view.members.values() if each.id in generation.members and each.id != me.id]
         replies = probe_all(me, peers, host) if is_current() else {}
@@ -26,6 +28,6 @@ def warn_of_obstacles(session: Session, generation: Generation, is_moot: Callabl
             if is_current():
                 say(f"Warning: {cause.what}. An ordinary DDP script would hang; `rdzv doctor` has the fix.")
 
-    timer = threading.Timer(timeouts.obstacle_warning, look)
+    timer = threading.Timer(timeouts.obstacle_warning, probe_peers)
     timer.daemon = True
     timer.start()

@@ -13,7 +13,7 @@ def load() -> Callable[[Any], Any]:
     """torch registers the result as `etcd-v3`. We take `etcd` too, as torch's own needs the old v2 API."""
     if os.environ.get("RDZV_STOCK", "0") in ("", "0"):
         torch_private.replace_backend("etcd", _create)
-        logging.getLogger("torch.distributed.run").addFilter(_is_true_of_us)
+        logging.getLogger("torch.distributed.run").addFilter(_drop_node_rank_warning)
     if sys.platform == "win32":
         torch_private.before_any_backend(_fix_windows)
     return _create
@@ -37,6 +37,6 @@ def _create(parameters: Any) -> Any:
     return Handler(parameters)
 
 
-def _is_true_of_us(record: logging.LogRecord) -> bool:
+def _drop_node_rank_warning(record: logging.LogRecord) -> bool:
     """torchrun warns that it will ignore --node_rank, but our handler orders the nodes by it."""
     return not (str(record.msg).startswith("node_rank is only used") and record.args in (("etcd",), ("etcd-v3",)))

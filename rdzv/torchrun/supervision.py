@@ -1,4 +1,4 @@
-"""How a node's workers end: told in a line or two, in place of torchrun's tracebacks, and with no orphan."""
+"""Reports how a node's workers end in a line or two, in place of torchrun's tracebacks, and leaves no orphan."""
 
 import logging
 import os
@@ -34,19 +34,21 @@ def tidy_torchrun() -> None:
 def _explain_agent(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     if isinstance(error, SignalException | KeyboardInterrupt):
         say("Stopped.")
-    elif not isinstance(error, ChildFailedError):  # the supervisor has told of that one
+    elif not isinstance(error, ChildFailedError):  # the supervisor has reported that one
         explain(kind, error, trace)
 
 
 class Supervisor:
-    def __init__(self, agent: torch_private.Agent, failed: Callable[[], None], succeeded: Callable[[], None]):
+    def __init__(
+        self, agent: torch_private.Agent, on_failure: Callable[[], None], on_success: Callable[[], None]
+    ) -> None:
         self._agent = agent
-        self._failed = failed
+        self._on_failure = on_failure
         self._shown: set[str] = set()
-        agent.subscribe(OrphanGuard().watch, self._report, succeeded)
+        agent.subscribe(OrphanGuard().watch, self._report, on_success)
 
     def _report(self, ended: list[ProcessFailure]) -> None:
-        self._failed()
+        self._on_failure()
         failures = [failure for one in ended if (failure := Failure.from_error_file(one.error_file_data))]
         if failures and not failures[0].restart_may_help:
             self._agent.forbid_restarts()

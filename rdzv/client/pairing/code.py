@@ -6,7 +6,7 @@ import re
 import secrets
 from typing import Literal
 
-ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's, which has no two signs that look alike
+ALPHABET = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's, which has no two characters that look alike
 LENGTH = 16  # 80 bits, too many to guess from a proof
 
 _LOOKALIKES = str.maketrans("OIL", "011")
@@ -18,15 +18,15 @@ def new_code() -> str:
 
 def read_code(typed: str) -> str | None:
     """The code as the coordinator prints it, or None if this cannot be one."""
-    signs = re.sub(r"[\W_]", "", typed).upper().translate(_LOOKALIKES)
-    return _grouped(signs) if len(signs) == LENGTH and set(signs) <= set(ALPHABET) else None
+    characters = re.sub(r"[\W_]", "", typed).upper().translate(_LOOKALIKES)
+    return _grouped(characters) if len(characters) == LENGTH and set(characters) <= set(ALPHABET) else None
 
 
 def proof(code: str, speaker: Literal["node", "coordinator"], authority: str, subject: str) -> str:
-    """It covers the authority's certificate, so it is of no use to a go-between, which must show its own."""
+    """It covers the authority's certificate, so it is of no use to a man in the middle, who must show its own."""
     message = json.dumps(["rdzv pairing 1", speaker, authority, subject])
     return hmac.new(code.encode(), message.encode(), "sha256").hexdigest()
 
 
-def _grouped(signs: str) -> str:
-    return "-".join(signs[at : at + 4] for at in range(0, LENGTH, 4))
+def _grouped(characters: str) -> str:
+    return "-".join(characters[at : at + 4] for at in range(0, LENGTH, 4))

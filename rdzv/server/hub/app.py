@@ -42,11 +42,11 @@ _FILE = "{file:" + "|".join(get_args(FileName)).replace(".", r"\.") + "}"
 
 class _Run:
     def __init__(self, folder: RunFolder) -> None:
-        self.uploads = UploadReceiver(folder, self._note)
+        self.uploads = UploadReceiver(folder, self._log)
         self.recorder = Recorder(folder)
         self.recording = asyncio.Lock()
 
-    def _note(self, line: str) -> None:
+    def _log(self, line: str) -> None:
         self.recorder.add(Batch(worker="coordinator", recipe="0", lines=[stamped(line, local_clock())]))
 
 
@@ -59,11 +59,13 @@ class HubServer:
         self._reached: dict[str, int] = {}  # each run's step, which is known here even when the disk takes nothing
         self._versions = versions()
         relay = Relay()
-        self._app = web.Application(client_max_size=MOST_REQUEST_BYTES, middlewares=[self._door, self._refusals])
+        self._app = web.Application(
+            client_max_size=MOST_REQUEST_BYTES, middlewares=[self._check_access, self._explain_errors]
+        )
         self._app.on_shutdown.append(relay.close)
         self._app.add_routes(
             [
-                web.get("/v1/pairing", self._introduce),
+                web.get("/v1/pairing", self._authority_certificate),
                 web.post("/v1/pairing", self._pair),
                 web.get("/v1/health", self._health),
                 web.get("/v1/zeros", self._zeros),
@@ -80,7 +82,7 @@ class HubServer:
         )
 
     @web.middleware
-    async def _door(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _check_access(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         if "Origin" in request.headers:
             return web.Response(status=403, text="Web pages may not use the hub.")
         is_pairing = request.path == "/v1/pairing"
@@ -92,7 +94,7 @@ class HubServer:
         return await handler(request)
 
     @web.middleware
-    async def _refusals(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _explain_errors(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
             return await handler(request)
         except DiskError as error:
@@ -130,7 +132,7 @@ class HubServer:
             say(f"Run {folder.name} is reporting to {folder.path}")
         return self._runs[folder.name]
 
-    async def _introduce(self, request: web.Request) -> web.Response:
+    async def _authority_certificate(self, request: web.Request) -> web.Response:
         return web.Response(text=self._authority.certificate) if self._authority else web.Response(status=404)
 
     async def _pair(self, request: web.Request) -> web.Response:
@@ -142,7 +144,7 @@ class HubServer:
 
     async def _health(self, request: web.Request) -> web.Response:
         free = shutil.disk_usage(self._root).free
-        greeting = HubInfo(
+        info = HubInfo(
             name=socket.gethostname(),
             machine=machine_id(),
             clock=local_clock(),
@@ -150,7 +152,7 @@ class HubServer:
             free_bytes=free,
             versions=self._versions,
         )
-        return web.json_response(greeting.model_dump())
+        return web.json_response(info.model_dump())
 
     async def _zeros(self, request: web.Request) -> web.StreamResponse:
         """For timing the link."""

@@ -1,4 +1,4 @@
-"""The relay's middle: it sums and copies for a group of workers, piece by piece, and keeps nothing."""
+"""The hub's side of the relay. It sums and copies for a group of workers, piece by piece, and keeps nothing."""
 
 import asyncio
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Relay:
 
     async def close(self, _: web.Application) -> None:
         for room in self._rooms.values():
-            room.life.cancel()
+            room.task.cancel()
 
     def _enter(self, request: web.Request) -> tuple["_Room", int]:
         name, size, rank = request.match_info["room"], int(request.match_info["size"]), int(request.match_info["rank"])
@@ -47,14 +47,14 @@ class Relay:
             if len(self._rooms) >= MOST_ROOMS:
                 raise RdzvError(f"it relays for up to {MOST_ROOMS} groups at a time")
             self._rooms[name] = _Room(size)
-            self._rooms[name].life.add_done_callback(lambda _: self._rooms.pop(name))
+            self._rooms[name].task.add_done_callback(lambda _: self._rooms.pop(name))
         if self._rooms[name].size != size:
             raise RdzvError("that group has another size")
         return self._rooms[name], rank
 
 
 class _Room:
-    """It ends when any of its streams does, which ends all the others, and so tells the workers to regroup."""
+    """One group's streams. When any of them ends, all the others are ended, which tells the workers to regroup."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -62,16 +62,16 @@ class _Room:
         self.downs: dict[int, web.Request] = {}
         self.responses: dict[int, web.StreamResponse] = {}
         self._is_full = asyncio.Event()
-        self.life = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._run())
 
     async def take_part(self, streams: dict[int, web.Request], rank: int, request: web.Request) -> None:
         if streams.setdefault(rank, request) is not request:
             raise RdzvError(f"rank {rank} is taken")
         if len(self.ups) == len(self.downs) == self.size:
             self._is_full.set()
-        await asyncio.wait([self.life])
+        await asyncio.wait([self.task])
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         work = asyncio.create_task(self._work())
         try:
             # The work may be waiting on a worker whose cable is out, and would never notice that the rest have left.

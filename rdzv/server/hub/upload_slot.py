@@ -1,4 +1,4 @@
-"""Receiving a run's checkpoints: from one node at a time, resumably, and into one line of history."""
+"""Receiving a run's checkpoints: from one node at a time, and resumably."""
 
 import errno
 import shutil
@@ -17,9 +17,9 @@ from rdzv.formats.manifest import Damaged, FileName, Manifest
 
 
 class UploadSlot:
-    def __init__(self, shelf: CheckpointDir, on_arrival: Callable[[Manifest], None]) -> None:
+    def __init__(self, checkpoints: CheckpointDir, on_arrival: Callable[[Manifest], None]) -> None:
         self._on_arrival = on_arrival
-        self._shelf = shelf
+        self._checkpoints = checkpoints
         self._lock = threading.Lock()
         self._claim: tuple[str, Manifest] | None = None
         self._last_heard = 0.0
@@ -35,7 +35,7 @@ class UploadSlot:
                 self._last_heard = time.monotonic()
             self._claim = sender, manifest
             folder = self._folder_for(manifest)
-            for other in set(self._shelf.folder.glob(".incoming-*")) - {folder}:
+            for other in set(self._checkpoints.folder.glob(".incoming-*")) - {folder}:
                 shutil.rmtree(other)
             folder.mkdir(parents=True, exist_ok=True)
             received = {name: _size(folder / name) for name in manifest.files}
@@ -47,7 +47,7 @@ class UploadSlot:
                 return Answer(state="send", received=received)
             try:
                 verify(folder, manifest)
-                self._shelf.commit(folder, manifest, keep)
+                self._checkpoints.commit(folder, manifest, keep)
             except Damaged:  # after any other error, what has arrived is kept for the next offer
                 shutil.rmtree(folder)
                 raise
@@ -74,7 +74,7 @@ class UploadSlot:
             return True
 
     def wants(self, manifest: Manifest) -> bool:
-        have = self._shelf.manifests()
+        have = self._checkpoints.manifests()
         if not have:
             return True
         if differences := compare(manifest.identity.fixed, have[0].identity.fixed):
@@ -85,7 +85,7 @@ class UploadSlot:
 
     def _folder_for(self, manifest: Manifest) -> Path:
         # Named for the content, so that any node with the same bytes can finish what another began.
-        return self._shelf.folder / f".incoming-{digest(sorted(file.sha256 for file in manifest.files.values()))}"
+        return self._checkpoints.folder / f".incoming-{digest(sorted(file.sha256 for file in manifest.files.values()))}"
 
 
 def _size(path: Path) -> int:

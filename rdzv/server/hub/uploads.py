@@ -1,4 +1,4 @@
-"""Where a run's offers go: a whole checkpoint to the run's shelf, and a part to its own until the rest are in."""
+"""Where a run's uploads go. A part waits in a folder of its own until the other parts have arrived."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,10 +13,10 @@ from rdzv.server.hub.upload_slot import UploadSlot
 
 
 class UploadReceiver:
-    def __init__(self, folder: RunFolder, note: Callable[[str], None]) -> None:
+    def __init__(self, folder: RunFolder, log: Callable[[str], None]) -> None:
         self._folder = folder
-        self._note = note
-        self._wholes = UploadSlot(CheckpointDir(folder.checkpoints, say), self._note_arrival)
+        self._log = log
+        self._wholes = UploadSlot(CheckpointDir(folder.checkpoints, say), self._log_arrival)
         self._parts: dict[Path, UploadSlot] = {}
         self._senders: dict[str, UploadSlot] = {}  # each sends one thing at a time
 
@@ -26,11 +26,11 @@ class UploadReceiver:
             return self._pass_on(self._wholes, manifest, offer.sender, offer.keep)
         if not self._wholes.wants(manifest):
             return Answer(state="done")
-        shelf = part_dir(self._folder, manifest.part)
-        slot = self._parts.setdefault(shelf.folder, UploadSlot(shelf, lambda _: None))
+        directory = part_dir(self._folder, manifest.part)
+        slot = self._parts.setdefault(directory.folder, UploadSlot(directory, lambda _: None))
         answer = self._pass_on(slot, manifest, offer.sender, keep=1)
         if answer.state == "done" and assemble(self._folder, manifest, offer.keep):
-            self._note_arrival(manifest)
+            self._log_arrival(manifest)
         return answer
 
     def append(self, sender: str, name: FileName, offset: int, chunk: bytes) -> bool:
@@ -43,5 +43,5 @@ class UploadReceiver:
             self._senders[sender] = slot
         return answer
 
-    def _note_arrival(self, manifest: Manifest) -> None:
-        self._note(f"The checkpoint of step {manifest.position.step} is safe here.")
+    def _log_arrival(self, manifest: Manifest) -> None:
+        self._log(f"The checkpoint of step {manifest.position.step} is safe here.")

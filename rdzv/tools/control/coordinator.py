@@ -81,32 +81,32 @@ class Coordinator:
 
     def logs(self, run: str, node: str | None = None, follow: bool = False) -> Iterator[str]:
         """Every node's messages, by time. With `follow`, it goes on for as long as the run is live."""
-        hub, waiting = self._needing_hub(), Waiting(quiet_seconds=5)
+        hub, waiting = self._require_hub(), Waiting(quiet_seconds=5)
         self.status(run)  # refuses an unknown name
         timeline = Timeline(hub, node)
 
-        def news() -> list[str]:
-            return timeline.news(each.name for each in hub.runs() if _is_called(each.name, run))
+        def new_entries() -> list[str]:
+            return timeline.new_entries(each.name for each in hub.runs() if _is_called(each.name, run))
 
         while follow and patiently(lambda: self._live_nodes(run)):
-            yield from patiently(news)
+            yield from patiently(new_entries)
             if not timeline.workers:
                 waiting.because(f"{run} has no log yet. It begins with the first step of an rdzv.Replica.")
             time.sleep(INTERVAL_SECONDS)
-        yield from news()
+        yield from new_entries()
         if not any(map(timeline.is_wanted, timeline.workers)):
             whose = f" of a node called {node}. {_choices(timeline.workers, 'It has')}" if node else " yet."
             raise RdzvError(f"Run {run} has no log{whose}")
 
     def metrics(self, run: str) -> dict[str, list[tuple[int, float]]]:
         """Each curve's steps and values so far, by TensorBoard's tag."""
-        return self._needing_hub().curves(run)
+        return self._require_hub().curves(run)
 
     def remove(self, run: str) -> None:
         """Delete the coordinator's checkpoints, curves and logs of a run that is not live."""
         if run in nodes_by_run(*read_reports(self._etcd)):
             raise RdzvError(f"Run {run} is live. Stop it first: rdzv stop {run}")
-        self._needing_hub().remove(run)
+        self._require_hub().remove(run)
 
     def share(self, path: str | Path) -> str:
         """Offer a file or folder to the nodes. Gives what to write for it in a setting."""
@@ -141,13 +141,13 @@ class Coordinator:
             nonlocal seen_at
             seen_at = time.monotonic()  # the nodes need a moment to find etcd again
 
-        def look() -> tuple[list[NodeReport], list[WorkerReport], list[str]]:
+        def read_state() -> tuple[list[NodeReport], list[WorkerReport], list[str]]:
             silent = [each.node for each in targets if is_order_open(self._etcd, each.rdzv_id, each.node)]
             return *read_reports(self._etcd), silent
 
         while True:
-            nodes, workers, silent = patiently(look, note_outage)
-            record.hear(workers)
+            nodes, workers, silent = patiently(read_state, note_outage)
+            record.update(workers)
             if left := [each.machine.name for each in nodes if each.node in record.names]:
                 reasons = {record.names[w.node]: w.waiting for w in workers if w.waiting and w.node in record.names}
                 details = "".join(f"\n  {name}: {reason}" for name, reason in sorted(reasons.items()))
@@ -175,7 +175,7 @@ class Coordinator:
         by_run = nodes_by_run(*read_reports(self._etcd))
         return [node for name, nodes in by_run.items() if _is_called(name, run) for node in nodes]
 
-    def _needing_hub(self) -> Hub:
+    def _require_hub(self) -> Hub:
         if not self._hub:
             raise RdzvError("This etcd has no hub, so logs and curves are in each node's outputs. `make etcd` has one.")
         return self._hub

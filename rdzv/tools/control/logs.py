@@ -18,10 +18,10 @@ class Timeline:
 
     @property
     def workers(self) -> list[str]:
-        """Those with a log, wanted or not, as of the last `news`."""
+        """Those with a log, wanted or not, as of the last `new_entries`."""
         return sorted({worker for _, worker in self._read})
 
-    def news(self, runs: Iterable[str]) -> list[str]:
+    def new_entries(self, runs: Iterable[str]) -> list[str]:
         """The entries since the last call, by time. A traceback is one entry."""
         sizes = {(run, worker): size for run in runs for worker, size in self._hub.log_sizes(run).items()}
         entries = []

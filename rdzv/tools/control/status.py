@@ -1,4 +1,4 @@
-"""Each run's state, from the beacons in etcd and the checkpoints on the hub."""
+"""Each run's state, from the reports in etcd and the checkpoints on the hub."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -49,15 +49,15 @@ def describe(
     nodes: Sequence[NodeReport], workers: Sequence[WorkerReport], stored: Sequence[StoredRun]
 ) -> list[RunStatus]:
     """The live runs come first."""
-    resting = {run.name: _resting(run) for run in stored}
+    inactive = {run.name: _inactive(run) for run in stored}
     live = [
-        _live(resting.pop(name, RunStatus(name=name, state="starting")), its_nodes, workers)
+        _live(inactive.pop(name, RunStatus(name=name, state="starting")), its_nodes, workers)
         for name, its_nodes in nodes_by_run(nodes, workers).items()
     ]
-    return [*live, *resting.values()]
+    return [*live, *inactive.values()]
 
 
-def _resting(run: StoredRun) -> RunStatus:
+def _inactive(run: StoredRun) -> RunStatus:
     is_finished = run.steps is not None and (run.checkpoint or 0) >= run.steps
     return RunStatus(
         name=run.name,

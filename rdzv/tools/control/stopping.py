@@ -25,10 +25,10 @@ class StopRecord:
         """`names` has each of those nodes' names, by its id."""
         self.run = run
         self.names = names
-        self.step = 0  # the highest heard
+        self.step = 0  # the highest reported
         self._latest: dict[str, WorkerReport] = {}
 
-    def hear(self, workers: Iterable[WorkerReport]) -> None:
+    def update(self, workers: Iterable[WorkerReport]) -> None:
         for worker in sorted(workers, key=lambda each: (each.step, each.has_stopped)):
             if worker.node in self.names:
                 self._latest[worker.node] = worker

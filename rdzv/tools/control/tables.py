@@ -11,15 +11,15 @@ from rdzv.base.console import count, plain
 from rdzv.membership.status import Gpu
 from rdzv.tools.control.status import NodeStatus, RunStatus
 
-MOST_RESTING_RUNS = 5
+MOST_INACTIVE_RUNS = 5
 
 
 def status_view(runs: Sequence[RunStatus]) -> RenderableType:
-    resting = [run for run in runs if not run.nodes]
+    inactive = [run for run in runs if not run.nodes]
     parts = [part for run in runs if run.nodes for part in _live(run)] or [Text("No run is live.\n")]
-    if len(resting) > MOST_RESTING_RUNS:
-        return Group(*parts, Text(f"`rdzv runs` lists {count(len(resting), 'other run')}."))
-    return Group(*parts, *([runs_view(resting)] if resting else []))
+    if len(inactive) > MOST_INACTIVE_RUNS:
+        return Group(*parts, Text(f"`rdzv runs` lists {count(len(inactive), 'other run')}."))
+    return Group(*parts, *([runs_view(inactive)] if inactive else []))
 
 
 def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
@@ -34,7 +34,7 @@ def _live(run: RunStatus) -> Iterator[RenderableType]:
     left = None if run.seconds_left is None else timedelta(seconds=round(run.seconds_left))
     facts = [
         run.state,
-        f"step {_step(run)}" * bool(run.steps),
+        f"step {_step(run)}" if run.steps else "",
         _maybe("loss {:.4f}", run.loss),
         _maybe("{} left", left),
     ]

@@ -20,7 +20,7 @@ from rdzv.client.http_client import NETWORK_ERRORS
 from rdzv.formats.hub_messages import HubInfo
 from rdzv.membership.session import new_id
 from rdzv.tools.doctor import machine
-from rdzv.tools.doctor.results import Check, failed, passed, warning
+from rdzv.tools.doctor.results import Check, failed, failed_with, passed, warning
 
 SLOW_ROUND_TRIP_SECONDS = 0.25  # a heartbeat's interval
 LARGE_DATABASE_BYTES = 1.6e9  # etcd refuses writes at 2 GiB
@@ -44,20 +44,20 @@ def etcd_checks(etcd: Etcd) -> list[Check]:
     return checks
 
 
-def hub_checks(endpoint: Endpoint, greeting: HubInfo | None) -> Iterator[Check]:
-    if greeting is None:
+def hub_checks(endpoint: Endpoint, hub_info: HubInfo | None) -> Iterator[Check]:
+    if hub_info is None:
         detail = "none, as `rdzv serve` did not start this etcd: no relay, and checkpoints stay on the nodes"
         yield warning("hub", detail, "For those, use `make etcd`.")
     else:
-        yield passed("hub", f"at {endpoint}, on {plain_name(greeting.name)}")
-        yield machine.disk("hub disk", greeting.free_bytes, "on the coordinator")
+        yield passed("hub", f"at {endpoint}, on {plain_name(hub_info.name)}")
+        yield machine.disk("hub disk", hub_info.free_bytes, "on the coordinator")
 
 
 def _outcome(name: str, future: Future[Check]) -> Check:
     try:
         return future.result(timeouts.doctor_check)
     except RdzvError as error:
-        return failed(name, *str(error).split("\n", 1))
+        return failed_with(name, error)
     except (TimeoutError, ValueError, KeyError):
         return failed(name, f"no proper answer in {timeouts.doctor_check} s", f"{_RESTART} read its log.")
 
@@ -102,8 +102,8 @@ def _write(name: str, etcd: Etcd) -> Check:
         return failed(name, str(error).splitlines()[0], f"{_RESTART} clear its alarms, and turn off its user accounts.")
     is_renewed = etcd.keep_alive(lease, timeouts.connect)
     etcd.revoke(lease, timeouts.connect)
-    heard = (entry is not None for changes in etcd.watch(key, revision) for _, entry in changes)
-    if is_renewed and list(islice(heard, 2)) == [True, False]:
+    seen = (entry is not None for changes in etcd.watch(key, revision) for _, entry in changes)
+    if is_renewed and list(islice(seen, 2)) == [True, False]:
         return passed(name, "a write, a lease and a watch work")
     return failed(name, "a lease or a watch went wrong", "Connect to etcd itself, with no proxy in between.")
 

@@ -1,4 +1,4 @@
-"""One visit: every check in order, each with a deadline."""
+"""Every check in order, each with a deadline."""
 
 import time
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from rdzv.membership.session import new_id
 from rdzv.tools.doctor import machine
 from rdzv.tools.doctor.coordinator import etcd_checks, hub_checks
 from rdzv.tools.doctor.links import link_checks, links_of, names_of, version_checks
-from rdzv.tools.doctor.results import Check, Health, Link, failed, passed, warning
+from rdzv.tools.doctor.results import Check, Health, Link, failed, failed_with, passed, warning
 
 
 def check_health(endpoint: str | None = None, *, nodes: int = 0, rdzv_conf: str = "") -> Health:
@@ -29,17 +29,17 @@ def check_health(endpoint: str | None = None, *, nodes: int = 0, rdzv_conf: str 
     Those are the nodes of its live runs, and the PCs on which this is running. With `nodes`, wait for so many.
     """
     torch = in_background(machine.torch, "rdzv-torch")
-    visit = _Visit(nodes, torch)
+    examination = _Examination(nodes, torch)
     checks: list[Check] = []
     try:
-        checks.extend(visit.checks(given_access(endpoint, rdzv_conf)))
+        checks.extend(examination.checks(given_access(endpoint, rdzv_conf)))
     except RdzvError as error:
-        checks.append(failed(visit.stage, *str(error).split("\n", 1)))
-    own = [machine.python(), _patiently(torch), machine.own_disk(), machine.host_name()]
-    return Health(checks=own + checks, links=visit.links)
+        checks.append(failed_with(examination.stage, error))
+    own = [machine.python(), _wait_for_torch(torch), machine.own_disk(), machine.host_name()]
+    return Health(checks=own + checks, links=examination.links)
 
 
-class _Visit:
+class _Examination:
     def __init__(self, nodes: int, torch: Future[Check]) -> None:
         self._nodes = nodes
         self._torch = torch
@@ -65,19 +65,19 @@ class _Visit:
             return
         self.stage = "hub"
         hub = Hub.beside(etcd)
-        greeting = hub.greet() if hub else None
-        yield from hub_checks(hub.endpoint if hub else etcd.endpoint, greeting)
+        hub_info = hub.greet() if hub else None
+        yield from hub_checks(hub.endpoint if hub else etcd.endpoint, hub_info)
         self.stage = "address"
-        with closing(Presence(etcd, new_id(), hub, greeting)) as presence:
-            yield machine.address(presence.member, greeting.seen_as if greeting else None)
+        with closing(Presence(etcd, new_id(), hub, hub_info)) as presence:
+            yield machine.address(presence.member, hub_info.seen_as if hub_info else None)
             self.stage = "links"
-            yield from self._survey(presence, greeting)
+            yield from self._survey(presence, hub_info)
 
-    def _survey(self, presence: Presence, greeting: HubInfo | None) -> Iterator[Check]:
+    def _survey(self, presence: Presence, hub_info: HubInfo | None) -> Iterator[Check]:
         surveys, started, waiting = presence.surveys, time.monotonic(), Waiting()
         if is_a_pc := presence.member.place.route != "on the coordinator":
-            presence.stand_by()
-        _patiently(self._torch)  # which would slow the timing down
+            presence.join_surveys()
+        _wait_for_torch(self._torch)  # which would slow the timing down
 
         besides = "" if is_a_pc else ", besides this coordinator"
 
@@ -97,13 +97,13 @@ class _Visit:
         everyone = list(findings.values())
         self.links = links_of(everyone)
         machines = {name: findings[id_].member.identity.adjustable for id_, name in names_of(everyone).items()}
-        yield from version_checks(machines, greeting.versions if greeting else None)
-        yield from link_checks(everyone, [name for id_, name in names.items() if id_ not in findings], bool(greeting))
+        yield from version_checks(machines, hub_info.versions if hub_info else None)
+        yield from link_checks(everyone, [name for id_, name in names.items() if id_ not in findings], bool(hub_info))
         if later := surveys.fresh():
-            surveys.wait_for(later)  # another doctor may need our door
+            surveys.wait_for(later)  # another doctor may need our probe server
 
 
-def _patiently(torch: Future[Check]) -> Check:
+def _wait_for_torch(torch: Future[Check]) -> Check:
     waiting = Waiting(quiet_seconds=5)
     while not wait([torch], 0.1).done:
         waiting.because(f"Waiting for torch to start, for up to {timeouts.doctor_torch} s.")

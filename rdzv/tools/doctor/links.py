@@ -1,4 +1,4 @@
-"""What a survey's findings come to."""
+"""Checks of the links and versions, from a survey's findings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +13,10 @@ SLOW_MBIT = 300
 
 
 def names_of(everyone: Sequence[Findings]) -> dict[str, str]:
-    """By id. Namesakes get their addresses too."""
+    """By id. PCs that share a name get their addresses too."""
     names = Counter(each.member.name for each in everyone)
     members = [each.member for each in everyone]
-    return {each.id: each.name + f" ({each.address})" * (names[each.name] > 1) for each in members}
+    return {each.id: f"{each.name} ({each.address})" if names[each.name] > 1 else each.name for each in members}
 
 
 def links_of(everyone: Sequence[Findings]) -> list[Link]:

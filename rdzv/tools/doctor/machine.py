@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rdzv.base import addresses
+from rdzv.base.failures import ERROR_PREFIX
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
 from rdzv.health.causes import out_of_nat
@@ -21,7 +22,7 @@ from rdzv.membership.records import Member
 from rdzv.tools.doctor.results import Check, failed, passed, warning
 from rdzv.tools.doctor.trial import NO_TORCH_FOR_INTEL_MACS
 
-LITTLE_SPACE, NO_SPACE = 5e9, 2e8
+LOW_DISK_BYTES, FULL_DISK_BYTES = 5e9, 2e8
 
 
 def python() -> Check:
@@ -42,19 +43,18 @@ def torch() -> Check:
         )
     lines = trial.stderr.decode(errors="replace").strip().splitlines() or [f"it crashed with code {trial.returncode}"]
     if trial.returncode:
-        return failed("torch", "\n".join(lines[-3:]).removeprefix("Error: "), f"To install it again: {INSTALLER}")
+        return failed("torch", "\n".join(lines[-3:]).removeprefix(ERROR_PREFIX), f"To install it again: {INSTALLER}")
     if warnings := [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]:
-        return failed("torch", lines[-1], "\n".join(warnings))  # the PC has a card that torch cannot use
+        return failed("torch", lines[-1], "\n".join(warnings))  # the PC has a GPU that torch cannot use
     return passed("torch", lines[-1])
 
 
 def disk(name: str, free_bytes: int, where: str) -> Check:
     detail = f"{free_bytes / 1e9:.1f} GB free {where}"
-    if free_bytes >= LITTLE_SPACE:
+    if free_bytes >= LOW_DISK_BYTES:
         return passed(name, detail)
-    return (failed if free_bytes < NO_SPACE else warning)(
-        name, detail, "Make room for checkpoints, or remove old runs."
-    )
+    fix = "Make room for checkpoints, or remove old runs."
+    return failed(name, detail, fix) if free_bytes < FULL_DISK_BYTES else warning(name, detail, fix)
 
 
 def own_disk() -> Check:
@@ -84,7 +84,7 @@ def route_towards(host: str) -> list[Check]:
     except OSError:
         return [failed("address", f"no adapter leads to {host}", "Connect this machine to the Mac's network.")]
     fix = "" if addresses.is_loopback(own) else "If that is not the Mac's network, turn off any VPN."
-    return [passed("address", f"the way to {host} is from {own} on {addresses.adapter_with(own)}. {fix}".strip())]
+    return [passed("address", f"the route to {host} is from {own} on {addresses.adapter_with(own)}. {fix}".strip())]
 
 
 def address(me: Member, seen_as: str | None) -> Check:

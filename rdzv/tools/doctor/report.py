@@ -21,7 +21,9 @@ def show(health: Health) -> None:
         console.print(Text.assemble((f"{mark:4}", style), f"  {check.name:{width}}  {text}"), soft_wrap=True)
     if health.links:
         console.print(
-            "\nEach row dials each column: the round trip, and how fast it receives.", _matrix(health.links), sep="\n"
+            "\nEach row connects to each column: the round trip, and how fast it receives.",
+            _matrix(health.links),
+            sep="\n",
         )
     failures = sum(check.state == "failed" for check in health.checks)
     console.print(f"\n{count(failures, 'check')} failed." if failures else "\nAll is well.")

@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
+from rdzv.base.errors import RdzvError
+
 
 class Check(BaseModel, frozen=True):
     name: str
@@ -13,7 +15,7 @@ class Check(BaseModel, frozen=True):
 
 
 class Link(BaseModel, frozen=True):
-    """`source` dialled `target`, and received from it at this speed."""
+    """`source` connected to `target`, and received from it at this speed."""
 
     source: str
     target: str
@@ -43,3 +45,9 @@ def warning(name: str, detail: str, fix: str = "") -> Check:
 
 def failed(name: str, detail: str, fix: str = "") -> Check:
     return Check(name=name, state="failed", detail=detail, fix=fix)
+
+
+def failed_with(name: str, error: RdzvError) -> Check:
+    """An error's first line is its cause, and the rest is its fix."""
+    detail, _, fix = str(error).partition("\n")
+    return failed(name, detail, fix)

@@ -10,27 +10,25 @@ from rdzv.base.errors import RdzvError
 from rdzv.base.text import read_text
 
 _EXAMPLE = r'A line looks like: me@192.168.1.30 folder="C:\my rdzv" workers=2 port=22'
+_STRAIGHT_QUOTES = str.maketrans("\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}", '""')
 
 
 class Host(BaseModel, frozen=True, extra="forbid"):
     destination: str = Field(pattern=r"^[^-\s=][^\s=]*$")  # ssh must not take it for a flag
     folder: str = Field(default="rdzv-node", min_length=1)  # from the user's home
-    workers: int | None = Field(default=None, ge=1)  # by default one for each card
+    workers: int | None = Field(default=None, ge=1)  # by default one for each GPU
     port: int | None = Field(default=None, ge=1, le=65535)
 
 
 def read_hosts(path: Path) -> list[Host]:
     try:
-        lines = (
-            read_text(path)
-            .replace("\N{LEFT DOUBLE QUOTATION MARK}", '"')
-            .replace("\N{RIGHT DOUBLE QUOTATION MARK}", '"')
-        )
+        text = read_text(path).translate(_STRAIGHT_QUOTES)
     except OSError as error:
-        notepad = f" There is a {path.name}.txt, though." * path.with_name(f"{path.name}.txt").exists()
-        raise RdzvError(f"Cannot read the hosts file {path}: {error.strerror}.{notepad}\n{_EXAMPLE}") from error
+        from_notepad = path.with_name(f"{path.name}.txt")
+        hint = f" There is a {from_notepad.name}, though." if from_notepad.exists() else ""
+        raise RdzvError(f"Cannot read the hosts file {path}: {error.strerror}.{hint}\n{_EXAMPLE}") from error
     hosts: dict[tuple[str, int | None], Host] = {}
-    for number, line in enumerate(lines.splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         try:
             if (host := _parse(line)) and hosts.setdefault((host.destination, host.port), host) is not host:
                 raise ValueError(f"{host.destination} is listed twice")

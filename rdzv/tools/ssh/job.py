@@ -10,10 +10,11 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from rdzv.base.errors import RdzvError
+from rdzv.base.start_state import STATE_VARIABLE
 from rdzv.installation import find_gpus
-from rdzv.tools.ssh.remote import JOB, LOCK, LOG
+from rdzv.tools.ssh.remote import JOB, LOCK, LOG, STATE
 
-PATIENCE_SECONDS = 30 * 86400  # for a Mac that is away: nobody is at the PC to start its node again
+RENDEZVOUS_SECONDS = 30 * 86400  # for a Mac that is away: nobody is at the PC to start its node again
 
 
 class Job(BaseModel, frozen=True):
@@ -30,7 +31,7 @@ class Job(BaseModel, frozen=True):
             "rdzv_backend": "etcd",
             "rdzv_endpoint": self.endpoint,
             "rdzv_id": self.name,
-            "rdzv_conf": f"timeout={PATIENCE_SECONDS}",
+            "rdzv_conf": f"timeout={RENDEZVOUS_SECONDS}",
             "nnodes": self.nnodes,
             "nproc_per_node": self.workers or _count_usable_gpus() or 1,
             "max-restarts": 3,
@@ -62,7 +63,7 @@ def rejoin(project: Path) -> int:
     try:
         with FileLock(project / LOCK, timeout=0), (project / LOG).open("ab") as log:
             path = os.pathsep.join(filter(None, [str(project.resolve()), os.environ.get("PYTHONPATH")]))
-            env = os.environ | {"PYTHONUTF8": "1", "PYTHONPATH": path}
+            env = os.environ | {"PYTHONUTF8": "1", "PYTHONPATH": path, STATE_VARIABLE: str(project.resolve() / STATE)}
             code = subprocess.call(
                 job.command(), cwd=project, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )

@@ -42,7 +42,7 @@ class _AfterTorchDistributed:
         return self._address if os.environ.get("GLOO_SOCKET_IFNAME") == self._adapter else None
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     sys.modules.pop("sitecustomize")
     try:
@@ -56,4 +56,4 @@ def _run_the_one_that_this_hides() -> None:
 
 if address := os.environ.get("RDZV_GLOO_ADDRESS"):
     sys.meta_path.insert(0, _AfterTorchDistributed(address))
-_run_the_one_that_this_hides()
+_run_shadowed_sitecustomize()
