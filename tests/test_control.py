@@ -1,109 +1,32 @@
-"""Running the cluster from the Mac."""
+"""Watching and steering runs from the Mac."""
 
-import json
-import os
 import re
-import sys
 from types import SimpleNamespace
 
 import nbformat
+import pynvml
 import pytest
-import torch
 import urllib3
 from rich.console import Console
-from safetensors.torch import load_file
 
 import rdzv
 from rdzv.formats.hub_messages import StoredRun
 from rdzv.membership.status import NodeReport, WorkerReport
 from rdzv.tools.control.status import describe
 from rdzv.tools.control.tables import status_view
-from rdzv.tools.ssh.hosts import Host, read_hosts
 from rdzv.torchrun import machine_status
+from tests.harness.commands import typed
 from tests.harness.lab import BIN, ROOT, free_port
 from tests.harness.processes import until
-from tests.harness.ssh import ODD, Ssh, copy_project
 from tests.workload.checker import check, curves
 from tests.workload.job import Job, arm, full_speed, trains
 
-
-@pytest.mark.slow
-def test_a_whole_run_with_only_commands_typed_on_the_mac(lan):
-    def typed(command, *arguments, code=0):
-        return lan.mac.start(BIN / "rdzv", command, *arguments, env=ssh.environment).wait(code)
-
-    def launch(*arguments, code=0):
-        return typed("launch", f"--ssh-config={ssh.config}", *arguments, code=code)
-
-    def watch(names):
-        def shows():
-            (run,) = json.loads(typed("status", "mine", "--json"))["runs"]
-            training = [node["name"] for node in run["nodes"] if node["samples_per_second"]]
-            return training == list(names) and len(run["nodes"]) == len(names) and run
-
-        return until(shows, f"{names} to train")
-
-    ssh, mac, (a, b, off) = Ssh(lan), lan.mac.folder, map(lan.machine, ["a", "b", "off"])
-    for pc in (a, b):
-        ssh.serve_on(pc)
-    copy_project(mac)
-    (mac / "pace").write_text("0.2")
-    hosts = f'# our PCs\r\n{a.address}\r\nroot@{b.address} folder="my rdzv" port=22\r\n'
-    (mac / "hosts.txt").write_text(f"{hosts}{off.address}\r\n", encoding="utf-16")
-    lan.serve()
-    job = Job(steps=100_000, schedule="constant")
-
-    output = launch("--name=mine", *job.overrides(), code=1)
-    assert re.search(rf"(?s){off.address}: NOT started.*Connection refused.*2 of 3 PCs started", output)
-    run = watch("ab")
-    assert run["state"] == "training"
-    assert sum(node["share"] for node in run["nodes"]) == pytest.approx(1, abs=0.4)  # each tells of its last steps
-    assert run["seconds_left"] > 0.2 * 90_000
-    assert re.search(r"(?s)mine: training, step \d+/100000, loss .* left.* a +Linux", typed("status"))
-    (mac / "hosts.txt").write_text(hosts)
-    assert launch("--name=mine", code=1).count("running there already") == 2
-    assert "Stop it first" in typed("remove", "mine", code=1)
-
-    assert "It has: a, b." in typed("stop", "mine", "--node=c", code=1)
-    typed("stop", "mine", "--node=b")
-    watch("a")
-    saved = int(re.search(r"safe at step (\d+)", typed("stop", "mine"))[1])
-    assert re.search(rf"mine +stopped +{saved}/100000", typed("runs"))
-    until(lambda: not list(lan.folder.glob("machines/*/*/outputs/launch.json")), "both nodes to end with 0")
-
-    (mac / "pace").unlink()
-    job = job.but(steps=saved + 20)
-    launch("--name=mine", "--nnodes=2", *job.overrides())
-    timeline = typed("logs", "mine", "--follow")
-    events = [
-        "Training with 2 workers",
-        "b +Left run mine",
-        f"step {saved} is safe",
-        f"Resuming from step {saved}",
-        "has finished",
-    ]
-    assert re.search(".*".join(events), timeline, re.DOTALL), timeline
-    assert set(re.findall(r"(?m)^\S+ \S+  (\S+)", typed("logs", "mine", "--node=b"))) == {"b"}
-    typed("export", "mine", "model.safetensors")
-    torch.testing.assert_close(
-        load_file(mac / "model.safetensors"), dict(job.plain_result().weights), rtol=0, atol=1e-9
-    )
-    check(lan.mac.run_folder(), job)
-    typed("remove", "mine")
-    assert "no runs yet" in typed("runs")
-
-    until(lambda: not list(lan.folder.glob("machines/*/*/outputs/launch.json")), "both nodes to end with 0")
-    (mac / "hosts.txt").write_text(a.address)
-    (mac / "echo.py").write_text("import json, sys\nprint(json.dumps(sys.argv[1:]))")
-    assert json.dumps(ODD) in launch("--script=echo.py", "--nnodes=1", *ODD)
-    assert [path.read_text() for path in lan.folder.glob("machines/*/*/installs")] == ["x", "x"]
-    assert not list(lan.folder.glob("machines/[ab]/*/outputs/token"))
+pytest_plugins = ["tests.harness.serving"]
 
 
 @pytest.mark.slow
-def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waiting_node(lab, monkeypatch):
-    monkeypatch.setenv("RDZV_HOME", str(lab.home))
-    lab.serve()
+def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waiting_node(lab, serve_here):
+    serve_here()
     coordinator, job, pc = rdzv.Coordinator(lab.endpoint), Job(steps=9999), lab.machine("pc")
     node = job.start(pc, pace=0.2, flags=["--rdzv_id=crash"], nnodes=1)
     plain = pc.torchrun("--no-python", "sleep", "600", flags=["--rdzv_id=plain"], nnodes=1)
@@ -127,9 +50,8 @@ def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waitin
         coordinator.stop("crash")
 
 
-def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, monkeypatch):
-    monkeypatch.setenv("RDZV_HOME", str(lab.home))
-    lab.serve()
+def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, serve_here):
+    serve_here()
     (logs := lab.mac.folder / "outputs/runs/it/logs").mkdir(parents=True)
     for worker in ("pc", "pc-2", "Attic-0", "Attic-1"):
         (logs / f"worker-{worker}.log").write_text("2026-01-01 12:00:00 Hello\n")
@@ -138,9 +60,9 @@ def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, monk
 
 
 @pytest.mark.slow
-def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late_node(lab):
+def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late_node(lab, serve_here):
     port = free_port()
-    lab.serve(f"--tensorboard-port={port}", tensorboard=True)
+    serve_here(tensorboard=True, tensorboard_port=port)
     job, a, b = Job(steps=200, eval_every=100), lab.machine("a"), lab.machine("b")
     sweep, named = ["--multirun", "optimizer.lr=0.001,1e300,0.003"], {"flags": ["--rdzv_id=grid"]}
     arm(a, "dawdle in grid,optimizer.lr=0.003")
@@ -154,7 +76,7 @@ def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late
     check(lab.mac.run_folder("grid,optimizer.lr=0.003"), job)
     assert len(curves(lab.mac.run_folder("grid,optimizer.lr=0.001"))["train/loss"]) == 200
 
-    assert lab.mac.rdzv("logs", "grid").wait().count("has finished") >= 2
+    assert typed("logs", "grid", f"--endpoint={lab.endpoint}").count("has finished") >= 2
 
     def learning_rates():
         request = {"experimentName": "", "sliceSize": 9, "allowedStatuses": ["STATUS_UNKNOWN"]}
@@ -197,50 +119,40 @@ def test_workers_wait_for_a_store_that_is_in_no_group(lan):
     assert ["the sum is 3" in worker.wait() for worker in start()] == [True, True]
 
 
-HOSTS = "# Zoë's PCs\n\nme@den  # the big one\nattic folder=\"C:\\Users\\Zoë O'Hara\\rdzv\" workers=2\tport=2222\n"
+@pytest.fixture
+def nvml(monkeypatch):
+    """A driver with a GPU that answers, one that answers nothing, and one that this process may not use."""
+
+    def answer(value):
+        def ask(handle, *_, **__):
+            if handle != "RTX 2080":
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return value
+
+        return ask
+
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return "Old" if index else "RTX 2080"
+
+    calls = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": handle,
+        "nvmlDeviceGetName": answer("NVIDIA GeForce RTX 2080"),
+        "nvmlDeviceGetMemoryInfo": answer(pynvml.c_nvmlMemory_v2_t(used=2 << 30, total=8 << 30)),
+        "nvmlDeviceGetTemperature": answer(71),
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(pynvml, name, call)
+    machine_status._gpu_handles.cache_clear()
+    yield
+    machine_status._gpu_handles.cache_clear()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_the_hosts_file_and_yaml_read_the_same_however_they_were_saved(tmp_path, train_here, capsys, encoding, newline):
-    (tmp_path / "hosts.txt").write_text(HOSTS, encoding=encoding, newline=newline)
-    attic = Host(destination="attic", folder="C:\\Users\\Zoë O'Hara\\rdzv", workers=2, port=2222)
-    assert read_hosts(tmp_path / "hosts.txt") == [Host(destination="me@den"), attic]
-    (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment/mine.yaml").write_text(
-        "# @package _global_\nseed: Zoë\n", encoding=encoding, newline=newline
-    )
-    with pytest.raises(rdzv.RdzvError, match=r"^seed=Zoë: "):
-        train_here(f"--config-dir={tmp_path}", "experiment=mine")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "lists no PC"),
-        ("-oProxyCommand", "line 1: destination"),
-        ("a\na", "line 2: a is listed twice"),
-        ("a gpus=2", "gpus"),
-        ("a folder=", "folder"),
-        ("a folder=my rdzv", "quotes round"),
-        ('a folder="b', "quotation"),
-    ],
-)
-def test_a_bad_hosts_file_is_explained(tmp_path, text, message):
-    (tmp_path / "hosts.txt").write_text(text)
-    with pytest.raises(rdzv.RdzvError, match=message):
-        read_hosts(tmp_path / "hosts.txt")
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
-def test_status_shows_each_card_and_names_stay_text(tmp_path, monkeypatch, capsys):
-    (tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\necho '2048 MiB, 8192 MiB, 71, NVIDIA GeForce RTX 2080'\necho '[N/A], [N/A], [N/A], Old'"
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+def test_status_shows_each_gpu_and_names_stay_text(nvml, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "150")
-    machine_status._gpus.cache_clear()
     machine = machine_status.read_machine(
         SimpleNamespace(name="[red]\x1b", address="10.0.0.2", place=SimpleNamespace(system="Windows"))
     )
@@ -265,5 +177,5 @@ def test_status_shows_each_card_and_names_stay_text(tmp_path, monkeypatch, capsy
     output = capsys.readouterr().out
     assert "text-1: training, step 40/100, loss 1.5000, 0:02:00 left, safe at step 30 (10 steps behind)" in output
     assert re.search(
-        r"(?s)\[red\]\\x1b +Windows +RTX 2080, 2.0/8 GB, 71 C .*100% +64.*Old.*starting.*old +finished", output
+        r"(?s)\[red\]\\x1b +Windows +RTX 2080, 2.0/8 GB, 71 C .*100% +64\s+GPU.*starting.*old +finished", output
     )

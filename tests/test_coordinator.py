@@ -1,26 +1,35 @@
 """`rdzv serve`, and how it gets etcd."""
 
 import hashlib
-import io
 import os
+import platform
+import re
 import shutil
 import socket
 import subprocess
 import sys
-import tarfile
 from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from rdzv.base import downloads
+import rdzv
 from rdzv.base.addresses import parse_endpoints
 from rdzv.base.errors import RdzvError, Unreachable
+from rdzv.base.timeouts import timeouts
 from rdzv.client.access import Access
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
 from rdzv.server import etcd_binary
+from rdzv.tools.doctor import machine
+from rdzv.tools.doctor.results import passed
+from tests.harness.commands import typed
 from tests.harness.lab import BIN, etcd_path, free_port
 from tests.harness.processes import is_alive, until
+
+pytest_plugins = ["tests.harness.serving"]
 
 
 def program(path, script):
@@ -34,6 +43,7 @@ def client(lab, **credentials):
     return Etcd(Access(endpoints=parse_endpoints(lab.endpoint), **credentials))
 
 
+@pytest.mark.slow
 def test_it_supervises_its_children_never_loads_torch_and_stops_them_on_ctrl_c(lab):
     caffeinate = program(lab.folder / "bin/caffeinate", 'echo "$@" > awake; exec sleep 600')
     environment = {"PATH": f"{caffeinate.parent}:{os.environ['PATH']}", "ETCD_NAME": "stray"}
@@ -54,6 +64,7 @@ def test_it_supervises_its_children_never_loads_torch_and_stops_them_on_ctrl_c(l
     assert not lab.survivors()
 
 
+@pytest.mark.slow
 def test_it_outgrows_a_macs_limit_of_open_files(lab):
     serve = lab.mac.start(
         "sh",
@@ -73,6 +84,7 @@ def test_it_outgrows_a_macs_limit_of_open_files(lab):
         assert Hub.beside(client(lab)).greet().healthy
 
 
+@pytest.mark.slow
 def test_its_children_end_when_it_is_killed(lab):
     family = lab.serve().family()
     lab.coordinator.popen.kill()
@@ -80,34 +92,39 @@ def test_its_children_end_when_it_is_killed(lab):
 
 
 @pytest.mark.slow
-def test_it_prints_its_lan_address_and_compacts_etcd(lan):
-    assert f"--rdzv_endpoint={lan.mac.address}:2379 " in lan.serve().output
-    old_revision_is_gone = f"""
-import time
-from rdzv.client.etcd import *
-from rdzv.client.pairing.discovery import *
-etcd = Etcd(discover(given_access("{lan.endpoint}")))
-while True:
-    etcd.put("key", b"value")
-    etcd._call("kv/range", {{"key": "a2V5", "revision": "2"}})
-    time.sleep(1)
-"""
-    assert "has been compacted" in lan.machine("pc").python("-c", old_revision_is_gone).wait("failure")
+def test_etcd_is_compacted(lab, serve_here, monkeypatch):
+    def refuses_the_second_revision():
+        etcd.put("key", b"value")
+        try:
+            etcd._call("kv/range", {"key": "a2V5", "revision": "2"})
+        except Unreachable as error:
+            return str(error)
+
+    monkeypatch.setattr(timeouts, "etcd_history", 1)
+    serve_here()
+    etcd = Etcd(lab.access())
+    assert "has been compacted" in until(refuses_the_second_revision, "a compaction", 60)
 
 
 @pytest.mark.parametrize("offset", [0, 10])
-def test_a_port_in_use_is_named_with_its_holder(lab, offset):
-    with socket.create_server(("127.0.0.1", lab.port + offset)):
-        output = lab.mac.start(BIN / "rdzv", "serve", f"--port={lab.port}").wait(1)
-    assert f"Port {lab.port + offset}," in output
-    assert f"pid {os.getpid()}" in output
-    assert "Traceback" not in output
+def test_a_port_in_use_is_named_with_its_holder(lab, serve_here, offset):
+    port = lab.port + offset
+    with socket.create_server(("127.0.0.1", port)), pytest.raises(RdzvError, match=f"Port {port},.*pid {os.getpid()}"):
+        serve_here()
 
 
-def test_tensorboard_moves_aside_and_a_folder_has_one_coordinator(lab):
+def test_tensorboard_moves_aside_and_a_folder_has_one_coordinator(lab, serve_here, capsys):
     with socket.create_server(("127.0.0.1", port := free_port())):
-        assert f"Port {port} is in use by" in lab.serve(f"--tensorboard-port={port}", tensorboard=True).output
-    assert "Another `rdzv serve`" in lab.mac.start(BIN / "rdzv", "serve", f"--port={free_port()}").wait(1)
+        serve_here(tensorboard=True, tensorboard_port=port)
+    assert f"Port {port} is in use by" in capsys.readouterr().err
+    with pytest.raises(RdzvError, match="Another `rdzv serve`"):
+        typed("serve", f"--dir={lab.mac.folder / 'outputs'}", f"--port={free_port()}")
+
+
+@pytest.mark.slow
+def test_a_start_in_the_background_raises_the_coordinators_own_error(lab):
+    with socket.create_server(("127.0.0.1", lab.port)), pytest.raises(RdzvError, match=f"^Port {lab.port}, for etcd"):
+        rdzv.Coordinator.start(lab.mac.folder / "outputs", lab.port)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +136,14 @@ def test_tensorboard_moves_aside_and_a_folder_has_one_coordinator(lab):
         ('[ "$1" = --version ] && echo etcd Version: 3.7.1 || echo "last flags: ${11} ${12}."', "retention=20s ."),
     ],
 )
-def test_a_bad_etcd_is_explained(lab, script, message):
+def test_a_bad_etcd_is_explained(lab, serve_here, monkeypatch, script, message):
     """The last one also shows that --open passes no v2 flag to an etcd without it."""
     path = program(lab.folder / "bin/etcd", script) if script else lab.folder / "missing"
-    serve = lab.mac.start(BIN / "rdzv", "serve", f"--port={lab.port}", "--open", env={"RDZV_ETCD": path})
-    assert message in serve.wait(1)
-    assert "Traceback" not in serve.output
-    assert not lab.survivors()
+    monkeypatch.setenv("RDZV_ETCD", str(path))
+    before = set(psutil.Process().children())
+    with pytest.raises(RdzvError, match=re.escape(message)):
+        serve_here(is_open=True)
+    assert set(psutil.Process().children()) <= before
 
 
 @pytest.fixture
@@ -150,20 +168,19 @@ def test_etcd_comes_from_the_path_before_homebrew(bare_machine, tmp_path):
     assert etcd_binary.find_etcd() == etcd_binary.EtcdBinary(on_path, (3, 6, 0))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="builds the archive that Linux gets")
-def test_the_official_release_must_match_its_checksum(bare_machine, tmp_path):
-    name = f"etcd-{etcd_binary.RELEASE}-linux-{etcd_binary._architecture()}"
+@pytest.mark.parametrize(("system", "form", "suffix"), [("linux", "gztar", ".tar.gz"), ("darwin", "zip", ".zip")])
+def test_the_official_release_must_match_its_checksum(bare_machine, tmp_path, monkeypatch, system, form, suffix):
+    monkeypatch.setattr(etcd_binary, "sys", SimpleNamespace(platform=system))
+    name = f"etcd-{etcd_binary.RELEASE}-{platform.system().lower()}-{etcd_binary._architecture()}"
     (release := tmp_path / etcd_binary.RELEASE).mkdir()
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1, dereference=True) as tar:
-        tar.add(etcd_path(), f"{name}/etcd")
-    (release / f"{name}.tar.gz").write_bytes(archive.getvalue())
+    program(tmp_path / name / "etcd", "echo etcd Version: 3.5.21")
+    bundle = Path(shutil.make_archive(release / name, form, tmp_path, name))
 
-    (release / "SHA256SUMS").write_text(f"{'0' * 64}  {name}.tar.gz\n")
+    (release / "SHA256SUMS").write_text(f"{'0' * 64}  {name}{suffix}\n")
     with pytest.raises(RdzvError, match=r"(?s)Found no etcd.*published checksum.*brew install etcd"):
         etcd_binary.find_etcd()
-    (release / "SHA256SUMS").write_text(f"{hashlib.sha256(archive.getvalue()).hexdigest()}  {name}.tar.gz\n")
-    assert etcd_binary.find_etcd().path.is_relative_to(tmp_path / "home")
+    (release / "SHA256SUMS").write_text(f"{hashlib.sha256(bundle.read_bytes()).hexdigest()}  {name}{suffix}\n")
+    assert etcd_binary.find_etcd() == etcd_binary.EtcdBinary(tmp_path / "home/cache" / name / "etcd", (3, 5, 21))
 
 
 @pytest.mark.slow
@@ -176,22 +193,9 @@ def test_the_debian_package_is_unpacked_even_without_a_package_index(tmp_path, m
     assert etcd_binary._inspect(etcd_binary._from_debian()).version >= (3, 4)
 
 
-def test_the_cache_fetches_once_verifies_and_mends(tmp_path, monkeypatch):
-    monkeypatch.setenv("RDZV_HOME", str(tmp_path))
-    calls, sha256 = [], hashlib.sha256(b"good").hexdigest()
-    sources = [lambda: b"bad", lambda: calls.append(1) or b"good"]
-    with pytest.raises(RdzvError, match="SHA-256"):
-        downloads.cached("data", sources[0], sha256=sha256)
-    for _ in range(2):
-        path = downloads.cached("data", *sources, sha256=sha256)
-    assert len(calls) == 1
-    path.write_bytes(b"rot")
-    assert downloads.cached("data", *sources, sha256=sha256).read_bytes() == b"good"
-
-
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
-def test_an_etcd_with_the_users_own_certificates(lab):
+def test_an_etcd_with_the_users_own_certificates(lab, monkeypatch):
     cert, key = str(lab.folder / "cert.pem"), str(lab.folder / "key.pem")
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=etcd -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
@@ -204,7 +208,9 @@ def test_an_etcd_with_the_users_own_certificates(lab):
     with pytest.raises(Unreachable, match="a TLS etcd of your own"):
         lab.access()
     conf = f"protocol=https,cacert={cert},cert={cert},key={key}"
-    assert "with your own certificates" in lab.mac.rdzv("doctor", f"--rdzv-conf={conf}").wait()
+    monkeypatch.setattr(machine, "torch", lambda: passed("torch", ""))  # which takes seconds, and has its own test
+    monkeypatch.setattr(timeouts, "doctor_gathering", 0)
+    assert "with your own certificates" in typed("doctor", f"--endpoint={lab.endpoint}", f"--rdzv-conf={conf}")
     assert (
         "ran"
         in lab.machine("pc").torchrun("--no-python", "echo", "ran", nnodes=1, flags=[f"--rdzv_conf={conf}"]).wait()

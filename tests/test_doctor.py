@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 
+import psutil
 import pytest
 import torch
 
@@ -24,6 +25,9 @@ from rdzv.tools.doctor.report import show
 from rdzv.tools.doctor.results import Link, failed, passed
 from rdzv.tools.ssh import deploy
 from tests.harness.lab import ROOT
+from tests.harness.processes import is_alive
+
+pytest_plugins = ["tests.harness.serving"]
 
 
 @pytest.fixture
@@ -40,15 +44,20 @@ def examine(lab, monkeypatch):
     return examine
 
 
-def test_it_tells_a_coordinator_that_is_missing_well_frozen_or_strange(lab, examine, monkeypatch):
+def test_it_tells_a_coordinator_that_is_missing_well_frozen_or_strange(lab, serve_here, examine, monkeypatch):
     assert "Is `make etcd` running" in examine()["etcd"]
     assert "is not an address" in examine(endpoint="MAC_IP:2379")["etcd"]
-    lab.serve()
+    serve_here()
     assert examine() == {}
     assert {"pairing", "etcd", "etcd write", "round trip", "hub", "address", "versions"} <= examine("ok").keys()
-    lab.coordinator.children("etcd")[0].suspend()
-    assert "timed out" in examine()["etcd"]
-    lab.coordinator.thaw()
+    (etcd,) = [child for child in psutil.Process().children() if child.name() == "etcd" and is_alive(child)]
+    etcd.suspend()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(timeouts, "connect", 0.2)
+            assert "timed out" in examine()["etcd"]
+    finally:
+        etcd.resume()
     monkeypatch.setenv("RDZV_ADDRESS", "10.9.9.9")
     assert "is not an address of this machine" in examine()["address"]
     monkeypatch.setenv("RDZV_HOME", str(lab.folder / "own"))
@@ -66,14 +75,15 @@ def test_it_finds_an_open_etcd_that_is_full(lab, examine):
     assert "etcd write" in failures
 
 
-def test_it_sees_the_v2_api(lab, examine):
-    has_it = "v2 API on" in lab.serve("--open").output
+def test_it_sees_the_v2_api(serve_here, examine, capsys):
+    serve_here(is_open=True)
+    has_it = "v2 API on" in capsys.readouterr().out
     assert examine("ok")["etcd v2 API"].startswith("on" if has_it else "off")
 
 
 @pytest.mark.slow
-def test_a_broken_torch_fails_with_json_and_an_exit_code(lab):
-    lab.serve()
+def test_a_broken_torch_fails_with_json_and_an_exit_code(lab, serve_here):
+    serve_here()
     (lab.mac.folder / "torch.py").write_text("raise OSError('no such library')")
     health = json.loads(
         lab.mac.rdzv("doctor", "--json", env={"PYTHONPATH": f"{lab.mac.folder}:{os.environ['PYTHONPATH']}"}).wait(1)
@@ -161,11 +171,11 @@ def test_ssh_that_gets_no_answer_points_to_the_network_profile(tmp_path, reason)
 def test_wsl2_is_linux_to_gloo_and_an_override_is_noticed(monkeypatch):
     assert not mixed_systems([member("a"), member("b", "WSL2")])
     assert mixed_systems([member("a", "macOS"), member("b", "Windows")])
-    greeting = HubInfo(
+    hub_info = HubInfo(
         name=socket.gethostname(), machine="a namesake", clock=0, seen_as="10.0.0.2", free_bytes=0, versions={}
     )
     monkeypatch.setenv("RDZV_ADDRESS", "set")
-    assert [locate(address, greeting).route for address in ("10.0.0.2", "10.8.0.2")] == ["plain", "set by hand"]
+    assert [locate(address, hub_info).route for address in ("10.0.0.2", "10.8.0.2")] == ["plain", "set by hand"]
 
 
 def test_only_a_difference_in_the_nodes_code_is_a_failure():

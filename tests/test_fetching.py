@@ -11,16 +11,19 @@ import rdzv
 from rdzv.base.paths import is_portable
 from rdzv.client.hub import Hub
 from rdzv.formats.hub_messages import CHUNK_BYTES
-from tests.harness.lab import BIN, MAIN
+from tests.harness.commands import typed
+from tests.harness.lab import MAIN
 from tests.workload.checker import newest
 from train import evaluate, generate
 from train.hydra_app import run_with_hydra
 
+pytest_plugins = ["tests.harness.serving"]
+
 
 @pytest.fixture
-def coordinator(lab, monkeypatch):
+def coordinator(lab, serve_here, monkeypatch):
     """This process is a PC that has used it before."""
-    lab.serve()
+    serve_here()
     (own := lab.folder / "own").mkdir()
     (own / "endpoint").write_text(lab.endpoint)
     monkeypatch.setenv("RDZV_HOME", str(own))
@@ -53,6 +56,7 @@ def test_a_folder_comes_once_resumably_and_again_when_it_changes(lab, coordinato
     assert {
         path.relative_to(copy).as_posix(): path.read_bytes() for path in copy.rglob("*") if path.is_file()
     } == content
+    assert copy.parent.parent == lab.folder / "own/cache/shared", "where the first release keeps it"
     assert (rdzv.fetch_shared("my data"), len(chunks)) == (copy, 5)
     (lab.folder / "my data/big.bin").write_bytes(b"new")
     assert (rdzv.fetch_shared("my data") / "big.bin").read_bytes() == b"new"
@@ -84,7 +88,8 @@ def test_a_text_from_the_mac_trains_and_its_model_evaluates_writes_and_seeds_ano
         return capsys.readouterr().out
 
     (lab.mac.folder / "notes.txt").write_text("round and round it goes, " * 400)
-    assert "task.path=shared:notes.txt" in lab.mac.start(BIN / "rdzv", "share", "notes.txt").wait()
+    directory = f"--dir={lab.mac.folder / 'outputs'}"
+    assert "task.path=shared:notes.txt" in typed("share", lab.mac.folder / "notes.txt", directory)
     text = [
         "task=text",
         "task.path=shared:notes.txt",
@@ -96,7 +101,7 @@ def test_a_text_from_the_mac_trains_and_its_model_evaluates_writes_and_seeds_ano
     result = re.search(r"Result: (.*)", output)[1]
     assert printed(lambda: run_with_hydra(evaluate.main), *text, "trainer.init_from=first").strip() == result
 
-    lab.mac.start(BIN / "rdzv", "export", "first", exported := lab.folder / "first.safetensors").wait()
+    typed("export", "first", exported := lab.folder / "first.safetensors", directory)
     assert (
         printed(generate.main, exported, "round and r", "--bytes=12", "--temperature=0.1")
         == "round and round it goes\n"

@@ -1,4 +1,4 @@
-"""The hub of a real `rdzv serve`, through its client."""
+"""The hub, through its client."""
 
 import json
 import os
@@ -24,10 +24,12 @@ from rdzv.server.hub.relay import add
 from tests.harness.lab import ROOT
 from tests.workload.checker import curves
 
+pytest_plugins = ["tests.harness.serving"]
+
 
 @pytest.fixture
-def connect(lab):
-    lab.serve()
+def connect(lab, serve_here):
+    serve_here()
     return lambda: Hub(access := lab.access(), access.endpoints[0])
 
 
@@ -39,7 +41,7 @@ def checkpoint(step, size=10, lr="1"):
     return manifest, lambda name, offset, size: contents[name][offset : offset + size]
 
 
-def test_a_broken_upload_resumes_even_after_the_coordinator_restarts(lab, connect, tmp_path):
+def test_a_broken_upload_resumes_even_after_the_coordinator_restarts(connect, serve_here, tmp_path):
     manifest, read = checkpoint(5, size=2 * CHUNK_BYTES + 1)
     sent = []
 
@@ -56,8 +58,7 @@ def test_a_broken_upload_resumes_even_after_the_coordinator_restarts(lab, connec
         connect().upload("run", manifest, counted, 3, after_chunk)
     assert connect().newest("run") is None
     assert not connect().upload("run", manifest, counted, 3, after_chunk), "one sender at a time"
-    lab.coordinator.kill()
-    lab.serve()
+    serve_here()
     assert connect().upload("run", manifest, counted, 3, after_chunk)
     assert sum(sent) == sum(file.size for file in manifest.files.values())
 
@@ -66,7 +67,7 @@ def test_a_broken_upload_resumes_even_after_the_coordinator_restarts(lab, connec
     verify(copy, manifest)
 
 
-def test_the_hub_keeps_one_whole_line_of_checkpoints(lab, connect, capsys):
+def test_the_hub_keeps_only_newer_whole_checkpoints_of_the_same_run(lab, connect, capsys):
     hub = connect()
     for step in (5, 9, 7):
         assert hub.upload("run", *checkpoint(step), 3, bool)
@@ -74,10 +75,10 @@ def test_the_hub_keeps_one_whole_line_of_checkpoints(lab, connect, capsys):
         hub.upload("run", *checkpoint(20, lr="2"), 3, bool)
     with pytest.raises(RdzvError, match="was altered"):
         hub.upload("run", checkpoint(21)[0], lambda *_: b"0123456789", 3, bool)
-    shelf = lab.mac.run_folder() / "checkpoints"
-    assert sorted(path.name for path in shelf.iterdir()) == ["step-00000005", "step-00000009"]
+    checkpoints = lab.mac.run_folder() / "checkpoints"
+    assert sorted(path.name for path in checkpoints.iterdir()) == ["step-00000005", "step-00000009"]
 
-    (shelf / "step-00000009" / STATE_FILE).write_bytes(b"")
+    (checkpoints / "step-00000009" / STATE_FILE).write_bytes(b"")
     assert hub.newest("run").position.step == 5
     assert "is damaged" in capsys.readouterr().err
 
@@ -129,25 +130,26 @@ SAMPLE = json.loads(next((ROOT / "tests/formats/1").rglob("manifest.json")).read
 
 
 @st.composite
-def bent(draw, value):
+def mutated(draw, value):
     """The value, with one part of it replaced."""
     if not (isinstance(value, dict | list) and value and draw(st.integers(0, 5))):
         return draw(JSON)
     copy = value.copy()
     key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
-    copy[key] = draw(bent(value[key]))
+    copy[key] = draw(mutated(value[key]))
     return copy
 
 
 @st.composite
 def manifests(draw):
     """Mostly with a right checksum, so that the reader gets past it."""
-    content = draw(bent(SAMPLE))
+    content = draw(mutated(SAMPLE))
     if isinstance(content, dict) and draw(st.integers(0, 5)):
         content["checksum"] = digest({k: v for k, v in content.items() if k not in ("checksum", "format_version")}, 64)
     return json.dumps(content)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(manifests() | st.binary())
 def test_a_manifest_is_whole_or_is_refused(text):
@@ -174,13 +176,13 @@ def test_a_relay_header_is_sound_or_is_refused(data):
 
 
 @pytest.mark.slow
-def test_no_request_breaks_the_hub_or_writes_outside_a_run(lab, connect):
+def test_no_request_breaks_the_hub_or_writes_outside_a_run(lab, connect, caplog):
     access, hub = lab.access(), connect()
     batch = {"worker": "a", "recipe": "a", "points": [["tag", 1, 0.5, 0.0], ["text", 2, "x", 0.0]], "lines": ["x"]}
     bodies = {
-        "records": bent(batch),
+        "records": mutated(batch),
         "offers": st.builds(dict, manifest=manifests(), sender=st.just("s"), keep=st.just(1))
-        | bent({"manifest": "", "sender": "", "keep": 1}),
+        | mutated({"manifest": "", "sender": "", "keep": 1}),
     }
     names = st.just("run") | st.text("./\\%:~a\0\n é", min_size=1, max_size=5).map(partial(quote, safe=""))
     requests = st.one_of(
@@ -188,7 +190,7 @@ def test_no_request_breaks_the_hub_or_writes_outside_a_run(lab, connect):
             st.tuples(st.just("POST"), names.map(f"runs/{{}}/{path}".format), each.map(json.dumps))
             for path, each in bodies.items()
         ),
-        st.tuples(st.just("POST"), st.just("pairing"), bent({"public_key": "", "proof": "0" * 64}).map(json.dumps)),
+        st.tuples(st.just("POST"), st.just("pairing"), mutated({"public_key": "", "proof": "0" * 64}).map(json.dumps)),
         st.tuples(st.just("PUT"), names.map("runs/run/incoming/s/model.safetensors?offset={}".format), st.binary()),
         st.tuples(
             st.sampled_from(["GET", "POST"]),
@@ -220,7 +222,7 @@ def test_no_request_breaks_the_hub_or_writes_outside_a_run(lab, connect):
     answers()
     takes()
     assert hub.greet().healthy
-    assert "Traceback" not in lab.coordinator.output
+    assert not [record for record in caplog.records if record.exc_info]
     written = [path for path in set(lab.folder.rglob("*")) - outside if "outputs/etcd" not in str(path)]
     assert written
     assert all(path.is_relative_to(lab.mac.folder / "outputs/runs") for path in written)

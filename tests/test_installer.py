@@ -1,4 +1,4 @@
-"""What each machine gets, and what it hears when that fails. tests/test_windows.py installs for real."""
+"""What each machine gets, and what it hears when that fails. tests/test_launch.py installs for real."""
 
 import itertools
 import os
@@ -58,7 +58,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cards", "build"),
+    ("gpus", "build"),
     [
         ([(7.5, 581)], "cu130"),
         ([(7.5, 566)], "cu126"),
@@ -70,16 +70,16 @@ def project(tmp_path):
         ([(3.5, 470)], "too old"),
     ],
 )
-def test_the_build_fits_the_cards_and_the_driver(cards, build):
-    cards = [Gpu("card", *each) for each in cards]
+def test_the_build_fits_the_gpus_and_the_driver(gpus, build):
+    gpus = [Gpu("GPU", *each) for each in gpus]
     if build.startswith("cu"):
-        assert choose_build(cards) == build
+        assert choose_build(gpus) == build
     else:
         with pytest.raises(Unsupported, match=build):
-            choose_build(cards)
+            choose_build(gpus)
 
 
-def test_cards_are_read_from_new_old_and_broken_drivers(driver):
+def test_gpus_are_read_from_new_old_and_broken_drivers(driver):
     driver(rf"{RTX_2080}\r\n{RTX_2080} Ti")
     assert find_gpus() == [Gpu(f"NVIDIA GeForce RTX 2080{end}", 7.5, 581) for end in ("", " Ti")]
     driver("472.12, GeForce GTX 1080", first='case "$1" in *compute_cap*) exit 2;; esac')
@@ -208,8 +208,9 @@ def test_every_supported_system_and_python_resolves_to_wheels(tmp_path):
         assert versions.get("torch") == torch_version, (target, macos)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None or sys.platform == "darwin", reason="needs torch's CPU build")
-def test_a_cpu_only_torch_beside_a_card_is_named_with_its_fix(driver, train_here):
+def test_a_cpu_only_torch_beside_a_gpu_is_named_with_its_fix(driver, train_here):
     driver(RTX_2080)
     told = r"RTX 2080 needs torch's cu130 build, and the installed torch is the CPU-only build.*install\.py"
     assert "Warning: training on the CPU" in train_here(*Job(steps=5).overrides())

@@ -1,4 +1,4 @@
-"""Who gets in, against a real `rdzv serve`."""
+"""Who gets in, against a real hub and a real etcd."""
 
 import os
 import shutil
@@ -12,6 +12,7 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from urllib3.exceptions import InsecureRequestWarning
 
 from rdzv.base import files
 from rdzv.base.errors import NotPaired, RdzvError, Unreachable
@@ -28,9 +29,11 @@ from tests.harness.lab import BIN
 from tests.workload.checker import check
 from tests.workload.job import Job
 
+pytest_plugins = ["tests.harness.serving"]
+
 
 @pytest.fixture
-def stranger(lab, monkeypatch):
+def stranger(lab, serve_here, monkeypatch):
     """Connects as a PC with a home of its own."""
     monkeypatch.setenv("RDZV_HOME", str(lab.folder / "own"))
 
@@ -42,19 +45,21 @@ def stranger(lab, monkeypatch):
 
 
 @given(st.text(ALPHABET, min_size=16, max_size=16), st.sampled_from(["", "-", " ", "\N{EN DASH}"]))
-def test_a_code_may_be_typed_in_any_way(signs, between):
-    typed = between.join(signs[at : at + 4] for at in range(0, 16, 4)).lower().replace("0", "o").replace("1", "l")
-    assert read_code(f' "{typed}"\r\n').replace("-", "") == signs
+def test_a_code_may_be_typed_in_any_way(characters, between):
+    typed = between.join(characters[at : at + 4] for at in range(0, 16, 4)).lower().replace("0", "o").replace("1", "l")
+    assert read_code(f' "{typed}"\r\n').replace("-", "") == characters
     assert read_code(typed[1:]) is None
 
 
+@pytest.mark.slow
 def test_a_stranger_can_read_and_write_nothing(lab, stranger, tmp_path):
-    lab.serve()
+    old_code = Authority(lab.mac.folder / "outputs").code
+    lab.serve("--reset-pairings")
     Etcd(lab.access()).put("secret", b"value")
     with pytest.raises(NotPaired, match=r"(?s)is not paired.*RDZV_TOKEN"):
         stranger()
     with pytest.raises(NotPaired, match="is not the pairing code"):
-        stranger(new_code())
+        stranger(old_code)
     with pytest.raises(NotPaired, match="four groups of four"):
         stranger("hunter2")
     assert not (lab.folder / "own").exists()
@@ -89,9 +94,9 @@ def test_a_stranger_can_read_and_write_nothing(lab, stranger, tmp_path):
     assert [request for request in requests if status(context(lab.access().cert), *request) >= 400] == []
 
 
-def test_a_go_between_gains_nothing_and_never_hears_the_code(lab, stranger, monkeypatch):
-    """It shows its own authority, passes the application on, and then signs by itself."""
-    lab.serve()
+def test_a_man_in_the_middle_gains_nothing_and_never_hears_the_code(lab, serve_here, stranger, monkeypatch):
+    """It shows its own authority, passes the application on, and then characters by itself."""
+    serve_here()
     own, heard = certificates.new_authority(), []
     authority = certificates.certificate_in(own)
 
@@ -121,12 +126,12 @@ def test_a_paired_pc_cannot_pose_as_the_coordinator(tmp_path):
     ] == [True, False]
 
 
-def test_a_pairing_outlasts_a_restart_and_a_new_address_but_not_a_reset(lab, stranger):
-    lab.serve()
-    assert f"Pairing code: {lab.token}" in lab.coordinator.output
+def test_a_pairing_outlasts_a_restart_and_a_new_address_but_not_a_reset(lab, serve_here, stranger, capsys, recwarn):
+    serve_here()
+    assert f"Pairing code: {lab.token}" in capsys.readouterr().out
     stranger(lab.token.lower())
-    lab.coordinator.kill()
-    lab.serve()
+    assert not [each for each in recwarn if each.category is InsecureRequestWarning]
+    serve_here()
     # Neither is in the coordinator's certificate. On macOS, loopback has only one address.
     elsewhere = "127.0.0.7" if sys.platform == "linux" else "localhost"
     access, old_code = stranger(endpoint=f"{elsewhere}:{lab.port}"), lab.token
@@ -136,8 +141,7 @@ def test_a_pairing_outlasts_a_restart_and_a_new_address_but_not_a_reset(lab, str
     for secret in [outputs / "token", *outputs.rglob("*.pem"), *(lab.folder / "own").rglob("*.pem")]:
         assert stat.S_IMODE(secret.stat().st_mode) == 0o600
 
-    lab.coordinator.kill()
-    lab.serve("--reset-pairings")
+    serve_here(reset_pairings=True)
     with pytest.raises(Unreachable, match="pairings were reset"):
         Etcd(Access(**access.model_dump())).has_hub()
     for token in ("", old_code):
@@ -181,10 +185,10 @@ def test_on_windows_a_new_private_folder_is_opened_to_the_user_by_name(tmp_path,
 
 
 @pytest.mark.slow
-def test_the_first_torchrun_asks_once_and_no_secret_is_left_lying_about(lab):
-    lab.serve()
+def test_the_first_torchrun_asks_once_and_no_secret_is_left_lying_about(lab, serve_here):
+    serve_here()
     job, pc, own = Job(), lab.machine("pc"), {"RDZV_HOME": lab.folder / "own"}
-    output = job.start(pc, env=own).wait("failure")
+    output = pc.torchrun("--no-python", "true", env=own).wait("failure")
     assert output.count("is not paired") == 1
     assert "Traceback" not in output
 

@@ -8,22 +8,19 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 import yaml
 from torch.distributed.run import get_args_parser
 
-import rdzv
 from rdzv.installation import BUILDS
-from rdzv.server.authority import Authority
 from scripts.install import ONLY_FOR_TRAINING
 from tests.harness.lab import BIN, ROOT
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
+
+pytest_plugins = ["tests.harness.serving"]
 
 DOCKER = ROOT / "docker"
 COMPOSE = yaml.safe_load((DOCKER / "compose.yaml").read_text())
@@ -45,6 +42,7 @@ def test_the_demo_reaches_its_accuracy_and_leaves_nothing_running(lab):
     assert not lab.survivors()
 
 
+@pytest.mark.slow
 def test_the_example_in_the_docs_trains(train_here):
     page = (ROOT / "docs/tasks.md").read_text(encoding="utf-8")
     for content, name in re.findall(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", page, re.DOTALL):
@@ -56,17 +54,17 @@ def test_the_example_in_the_docs_trains(train_here):
 
 
 @pytest.mark.slow
-def test_the_wheel_does_the_same_job_outside_the_checkout(lab):
+def test_the_wheel_does_the_same_job_outside_the_checkout(lab, serve_here):
     venv = lab.folder / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", lab.folder, ROOT], check=True)
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", lab.folder, ROOT], check=True)
     (packages,) = venv.glob("lib/*/site-packages")
     subprocess.run([*pip, "install", "--no-deps", "--target", packages, *lab.folder.glob("*.whl")], check=True)
     # This lends torch and the rest, but not the link to the checkout, which is a .pth file there.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    lab.serve()
+    serve_here()
     python, pc = venv / "bin/python", lab.machine("pc")
     assert str(packages) in pc.start(python, "-c", "import train; print(train.__file__)").wait()
     torchrun = [python, "-m", "torch.distributed.run", "--rdzv_backend=etcd", f"--rdzv_endpoint={lab.endpoint}"]
@@ -77,6 +75,7 @@ def test_the_wheel_does_the_same_job_outside_the_checkout(lab):
     assert newest(lab.mac.run_folder("fashion-*"))[0].position.step == 5
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="hadolint is installed on Linux only")
 def test_the_container_files_pass_real_tools():
     subprocess.run([BIN / "hadolint", *DOCKER.glob("*.Dockerfile")], check=True)
@@ -112,30 +111,11 @@ def test_no_test_module_imports_what_windows_lacks():
 
 
 def test_the_commands_of_a_coordinator_load_nothing_that_its_install_leaves_out():
-    absent = [name.removesuffix("-core") for name in ONLY_FOR_TRAINING]
+    absent = [{"hydra-core": "hydra", "nvidia-ml-py": "pynvml"}.get(name, name) for name in ONLY_FOR_TRAINING]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import rdzv.cli, rdzv.server.serve"
     options = {"cwd": ROOT, "env": os.environ | {"RDZV_TEST_WHOLE_TORCH": "1"}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", f"{code}; rdzv.Coordinator; rdzv.pick_device"], **options)
     assert re.search(r"rdzv.pick_device needs torch.*install\.py", done.stderr), done.stderr
-
-
-def test_a_download_asks_the_system_whom_to_trust(tmp_path, monkeypatch):
-    """python.org's Python for macOS has no list of its own, as this one has none while the variables lead nowhere."""
-    authority = Authority(tmp_path)
-    (tmp_path / "data").write_bytes(b"content")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
-        server.socket = authority.server_context().wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        url = f"https://127.0.0.1:{server.server_port}/data"
-        for variable in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
-            monkeypatch.setenv(variable, str(tmp_path / "nowhere"))
-        monkeypatch.setenv("no_proxy", "*")
-        with pytest.raises(rdzv.RdzvError, match=r"(?i)certificate|WinError"):  # Wine gives the latter
-            rdzv.download(url)
-        if sys.platform == "linux":  # on other systems, only their owner can add to the list
-            monkeypatch.setattr("truststore._openssl._CA_FILE_CANDIDATES", [str(authority.certificate_file)])
-            assert rdzv.download(url) == b"content"
-        server.shutdown()
 
 
 @pytest.mark.slow

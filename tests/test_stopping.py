@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from rdzv.base.errors import Unreachable
+from rdzv.base.timeouts import timeouts
 from rdzv.client.etcd import Etcd
 from rdzv.formats.hub_messages import StoredRun
 from rdzv.membership.mirror import EtcdMirror, is_order_open, order_to_leave
@@ -12,21 +13,23 @@ from rdzv.membership.status import WorkerReport
 from rdzv.tools.control.status import RunStatus
 from rdzv.tools.control.stopping import StopRecord, how_safe
 
+pytest_plugins = ["tests.harness.serving"]
 
-def beacon(node, step, has_stopped=False, is_in_group=False):
+
+def report(node, step, has_stopped=False, is_in_group=False):
     rest = {"loss": None, "seconds_per_step": None, "share": 0, "samples_per_second": 0, "waiting": "", "steps": 500}
     return WorkerReport(node=node, run="it", step=step, has_stopped=has_stopped, is_in_group=is_in_group, **rest)
 
 
-def record_of(*heard):
+def record_of(*reports):
     record = StopRecord("it", {"a": "A", "b": "B"})
-    for each in heard:
-        record.hear([beacon(*each)])
+    for each in reports:
+        record.update([report(*each)])
     return record
 
 
 @pytest.mark.parametrize(
-    ("heard", "silent", "checkpoint", "expected"),
+    ("reports", "silent", "checkpoint", "expected"),
     [
         ([("a", 247, True), ("b", 240)], "b", 247, None),
         ([("a", 0, True)], "", 0, None),
@@ -43,9 +46,9 @@ def record_of(*heard):
         ([("a", 247), ("a", 100, True)], "", 100, "got to step 247, but lost a worker before it could save"),
     ],
 )
-def test_a_stop_is_safe_once_the_coordinator_has_the_step_that_a_node_confirmed(heard, silent, checkpoint, expected):
+def test_a_stop_is_safe_once_the_coordinator_has_the_step_that_a_node_confirmed(reports, silent, checkpoint, expected):
     run = StoredRun(name="it", checkpoint=checkpoint or None, reached=247, steps=500, validation=None, size_bytes=0)
-    problem = record_of(*heard).why_not_safe(list(silent), None if checkpoint is None else [run])
+    problem = record_of(*reports).why_not_safe(list(silent), None if checkpoint is None else [run])
     assert expected in problem if expected else problem is None
 
 
@@ -56,8 +59,9 @@ def test_a_stop_claims_no_step_that_it_has_not_heard_of():
     assert "safe" not in how_safe(run, was_training=False)
 
 
-def test_a_node_confirms_its_stop_though_etcd_is_away_for_a_moment(lab, monkeypatch):
-    lab.serve()
+def test_a_node_confirms_its_stop_though_etcd_is_away_for_a_moment(lab, serve_here, monkeypatch):
+    monkeypatch.setattr(timeouts, "retry", 0.01)
+    serve_here()
     order_to_leave(etcd := Etcd(lab.access()), "it", "a")
     delete, outage = etcd.delete, [Unreachable("etcd is restarting")] * 2
 
@@ -74,7 +78,7 @@ def test_a_node_confirms_its_stop_though_etcd_is_away_for_a_moment(lab, monkeypa
 
 def test_a_node_is_drained_safely_only_if_another_carries_on_from_its_step():
     record = record_of(("a", 146))
-    assert record.is_carried_on([beacon("c", 146)], silent=[])
-    assert record.is_carried_on([beacon("c", 150, is_in_group=True)], silent=["a"])
-    assert not record.is_carried_on([beacon("c", 146)], silent=["a"])
-    assert not record.is_carried_on([beacon("spare", 3, is_in_group=True)], silent=[])
+    assert record.is_carried_on([report("c", 146)], silent=[])
+    assert record.is_carried_on([report("c", 150, is_in_group=True)], silent=["a"])
+    assert not record.is_carried_on([report("c", 146)], silent=["a"])
+    assert not record.is_carried_on([report("spare", 3, is_in_group=True)], silent=[])

@@ -3,14 +3,16 @@
 import os
 import shutil
 import sys
+import sysconfig
+from pathlib import Path
 
 from tests.harness import tools
-from tests.harness.lab import ROOT
+from tests.harness.lab import ROOT, STARTUP
 from tests.harness.processes import MARK
 
 ODD = ["two words", "$HOME ${local_rank} $$ %PATH% `id`", "a\"b'c\\", "--r", "--", "Zoë 日本\n;", ""]
 
-# In the place of the installer, which would need the internet and minutes. tests/test_installer.py has the real one.
+# In the place of the installer, which takes many seconds even with nothing to fetch.
 _INSTALLER = f"""
 import os
 os.makedirs(".venv/bin", exist_ok=True)
@@ -20,12 +22,29 @@ open("installs", "a").write("x")
 """
 
 
-def copy_project(target):
+def copy_project(target, real_installer=False):
     for name in ("rdzv", "train", "conf"):
         shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(ROOT / "pyproject.toml", target)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, target)
     (target / "scripts").mkdir()
-    (target / "scripts/install.py").write_text(_INSTALLER)
+    (target / "scripts/install.py").write_text(
+        (ROOT / "scripts/install.py").read_text() if real_installer else _INSTALLER
+    )
+
+
+def lend_packages(folder):
+    """Variables with which a new .venv sees all that this one has, apart from rdzv, and pip uses no index."""
+    folder.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "rdzv" not in path.name:
+            (folder / path.name).symlink_to(path)
+    return {
+        "PYTHONPATH": f"{STARTUP}:{folder}",
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_INDEX": 1,
+        "PIP_NO_BUILD_ISOLATION": 0,  # pip reads this backwards
+    }
 
 
 class Ssh:
@@ -38,7 +57,7 @@ class Ssh:
         self.config.write_text(f"IdentityFile {self.key}\nIdentityAgent none\nUserKnownHostsFile {known}\nUser root\n")
         self.environment = {"PATH": f"{self.programs}:{os.environ['PATH']}"}
 
-    def serve_on(self, pc):
+    def serve_on(self, pc, env=None):
         home = pc.folder_from_inside
         (pc.folder / "passwd").write_text(f"root:*:0:0::{home}:/bin/sh\nsshd:*:999:999::/:/bin/false\n")
         variables = {
@@ -47,6 +66,7 @@ class Ssh:
             "OMP_NUM_THREADS": 1,
             "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{ROOT}",
             "PATH": f"{os.path.dirname(os.path.realpath(sys.executable))}:/usr/bin:/bin",
+            **(env or {}),
         }
         settings = [f"HostKey {self.key}", f"AuthorizedKeysFile {self.key}.pub", "StrictModes no", "PidFile none"]
         settings.append("SetEnv " + " ".join(f"{name}={value}" for name, value in variables.items()))
