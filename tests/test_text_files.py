@@ -13,6 +13,7 @@ TEXTS = {
     "a table": "size,city\n" + "1.5,Zürich\n2,Bern\n" * 12,
     "one late accent": "plain " * 99_999 + "ß\n",
     "a terminal's colours": "\x1b[31mred\x1b[0m\n" * 20,
+    "colours and an accent": "\x1b[31mé\x1b[0m\n" * 20,
     "names another encoding": "# -*- coding: latin-1 -*-\nx = 'é'\n",
 }
 

@@ -12,6 +12,6 @@ def read_text(path: str | Path) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with no BOM, and with `\\n` for each line ending."""
     content = Path(path).read_bytes()
     guess = chardet.detect(content, include_encodings=ENCODINGS, max_bytes=len(content) + 1)
-    # chardet names no encoding for ASCII with many control characters, such as a terminal's colours.
-    text = content.decode(guess["encoding"] or "utf-8", errors="replace")
+    # chardet names no encoding for text with many control characters, such as a terminal's colours.
+    text = content.decode(guess["encoding"] or "cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
