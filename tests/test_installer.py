@@ -189,11 +189,10 @@ def test_every_supported_system_and_python_resolves_to_wheels(tmp_path):
     ask_pip = "from pip._internal.models.index import PyPI; print(PyPI.simple_url)"
     index = os.environ.get("PIP_INDEX_URL") or tools.run(sys.executable, "-c", ask_pip).strip()
     # An index may forbid caching, and fetching its pages takes seconds each time.
-    (settings := tmp_path / "uv.toml").write_text(
-        f'[[index]]\nurl = "{index}"\ndefault = true\ncache-control = {{api = "max-age=3600", files = "max-age=3600"}}'
-    )
+    caching = 'cache-control = {api = "max-age=3600", files = "max-age=9999999"}'
+    (settings := tmp_path / "uv.toml").write_text(f'[[index]]\nurl = "{index}"\ndefault = true\n{caching}')
     command = [find_uv_bin(), "pip", "compile", "-", "pyproject.toml", "--extra=dev", "--no-annotate", "--no-header"]
-    command += [f"--config-file={settings}", f"--cache-dir={tmp_path / 'cache'}", "--only-binary=:all:"]
+    command += [f"--config-file={settings}", f"--cache-dir={tools.CACHE / 'uv'}", "--only-binary=:all:"]
     command += [f"--no-binary={each.partition('=')[0]}" for each in ONLY_AS_SOURCE]  # they need no compiler
     command += [f"--python={sys.executable}", "--no-python-downloads"]
     options = {"input": "\n".join(install.TORCH), "cwd": ROOT, "capture_output": True, "text": True}
