@@ -63,17 +63,23 @@ class Timeouts:
     # Disks and downloads
     read_retries: tuple[float, ...] = (0, 0.2, 1)  # a virus scanner may hold a file, or a drive be waking up
     abandoned_scratch: float = 3600
+    rename_retries: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2)  # on Windows, a virus scanner holds a new file
+    cache_lock_notice: float = 5  # then a process says that it is waiting for another to fill the cache
     download: float = 30
     apt: float = 600
 
     # The coordinator
     etcd_version: float = 30
     etcd_start: float = 30
+    etcd_history: int = 20  # older revisions are compacted
     child_stop: float = 3
     child_quick_death: float = 10
     upload_claim: float = 10  # after so long without a chunk, another node may take over
     relay_arrival: float = 60
     relay_linger: float = 10  # one worker may close while the last result is still on its way to another
+
+    launch_start: float = 90  # for a node to train or wait; then `rdzv launch` says that it is still starting
+    launch_lock: float = 5  # a node that has just been stopped takes a moment to exit
 
     # `rdzv doctor`
     doctor_check: int = 4
