@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rdzv.base.downloads import cached, debian_package, download
     from rdzv.base.errors import Diverged, RdzvError
     from rdzv.base.failures import explain_errors
-    from rdzv.base.text import read_text
+    from rdzv.base.text import guess_encoding, read_text
     from rdzv.client.fetching import fetch_shared, fetch_weights
     from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
@@ -45,6 +45,7 @@ else:
         "explain_errors": "base.failures",
         "fetch_shared": "client.fetching",
         "fetch_weights": "client.fetching",
+        "guess_encoding": "base.text",
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
         "pick_device": "base.devices",
@@ -84,6 +85,7 @@ __all__ = [
     "explain_errors",
     "fetch_shared",
     "fetch_weights",
+    "guess_encoding",
     "host_store",
     "init_process_group",
     "pick_device",

@@ -1,4 +1,4 @@
-"""`rdzv.read_text`, the one place that guesses an encoding."""
+"""Guessing the encoding of a file that a person saved."""
 
 import pytest
 
@@ -26,13 +26,13 @@ def test_a_file_reads_the_same_in_each_encoding(tmp_path, name, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_byte_order_and_line_endings_make_no_difference(tmp_path, encoding, bom, newline):
-    (path := tmp_path / "file").write_bytes((bom + TEXTS["a table"].replace("\n", newline)).encode(encoding))
+def test_byte_order_and_line_endings_make_no_difference(tmp_path, encoding, newline):
+    (path := tmp_path / "file").write_bytes(("\ufeff" + TEXTS["a table"].replace("\n", newline)).encode(encoding))
     assert rdzv.read_text(str(path)) == TEXTS["a table"]
 
 
-def test_a_binary_file_keeps_its_nul_bytes_so_that_a_caller_can_tell(tmp_path):
-    (path := tmp_path / "image.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1")
-    assert "\0" in rdzv.read_text(path)
+def test_data_may_lack_a_bom_and_a_binary_file_has_no_encoding():
+    for encoding in ("utf_16_le", "utf_16_be"):
+        assert rdzv.guess_encoding(TEXTS["a table"].encode(encoding)) == encoding
+    assert rdzv.guess_encoding(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1") is None
