@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rdzv.base.downloads import cached, debian_package, download
     from rdzv.base.errors import Diverged, RdzvError
     from rdzv.base.failures import explain_errors
-    from rdzv.base.files import read_text
+    from rdzv.base.text import guess_encoding, read_text
     from rdzv.client.fetching import fetch_shared, fetch_weights
     from rdzv.data.loader import Loader
     from rdzv.data.order import Order
@@ -50,10 +50,11 @@ else:
         "explain_errors": "base.failures",
         "fetch_shared": "client.fetching",
         "fetch_weights": "client.fetching",
+        "guess_encoding": "base.text",
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
         "pick_device": "base.devices",
-        "read_text": "base.files",
+        "read_text": "base.text",
         "reseed": "data.seeds",
         "say": "base.console",
     }
@@ -92,6 +93,7 @@ __all__ = [
     "explain_errors",
     "fetch_shared",
     "fetch_weights",
+    "guess_encoding",
     "host_store",
     "init_process_group",
     "pick_device",

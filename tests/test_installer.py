@@ -1,4 +1,4 @@
-"""What each machine gets, and what it hears when that fails. tests/test_windows.py installs for real."""
+"""What each machine gets, and what it hears when that fails. tests/test_launch.py installs for real."""
 
 import itertools
 import os
@@ -58,7 +58,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cards", "build"),
+    ("gpus", "build"),
     [
         ([(7.5, 581)], "cu130"),
         ([(7.5, 566)], "cu126"),
@@ -70,16 +70,16 @@ def project(tmp_path):
         ([(3.5, 470)], "too old"),
     ],
 )
-def test_the_build_fits_the_cards_and_the_driver(cards, build):
-    cards = [Gpu("card", *each) for each in cards]
+def test_the_build_fits_the_gpus_and_the_driver(gpus, build):
+    gpus = [Gpu("GPU", *each) for each in gpus]
     if build.startswith("cu"):
-        assert choose_build(cards) == build
+        assert choose_build(gpus) == build
     else:
         with pytest.raises(Unsupported, match=build):
-            choose_build(cards)
+            choose_build(gpus)
 
 
-def test_cards_are_read_from_new_old_and_broken_drivers(driver):
+def test_gpus_are_read_from_new_old_and_broken_drivers(driver):
     driver(rf"{RTX_2080}\r\n{RTX_2080} Ti")
     assert find_gpus() == [Gpu(f"NVIDIA GeForce RTX 2080{end}", 7.5, 581) for end in ("", " Ti")]
     driver("472.12, GeForce GTX 1080", first='case "$1" in *compute_cap*) exit 2;; esac')
@@ -189,11 +189,10 @@ def test_every_supported_system_and_python_resolves_to_wheels(tmp_path):
     ask_pip = "from pip._internal.models.index import PyPI; print(PyPI.simple_url)"
     index = os.environ.get("PIP_INDEX_URL") or tools.run(sys.executable, "-c", ask_pip).strip()
     # An index may forbid caching, and fetching its pages takes seconds each time.
-    (settings := tmp_path / "uv.toml").write_text(
-        f'[[index]]\nurl = "{index}"\ndefault = true\ncache-control = {{api = "max-age=3600", files = "max-age=3600"}}'
-    )
+    caching = 'cache-control = {api = "max-age=3600", files = "max-age=9999999"}'
+    (settings := tmp_path / "uv.toml").write_text(f'[[index]]\nurl = "{index}"\ndefault = true\n{caching}')
     command = [find_uv_bin(), "pip", "compile", "-", "pyproject.toml", "--extra=dev", "--no-annotate", "--no-header"]
-    command += [f"--config-file={settings}", f"--cache-dir={tmp_path / 'cache'}", "--only-binary=:all:"]
+    command += [f"--config-file={settings}", f"--cache-dir={tools.CACHE / 'uv'}", "--only-binary=:all:"]
     command += [f"--no-binary={each.partition('=')[0]}" for each in ONLY_AS_SOURCE]  # they need no compiler
     command += [f"--python={sys.executable}", "--no-python-downloads"]
     options = {"input": "\n".join(install.TORCH), "cwd": ROOT, "capture_output": True, "text": True}
@@ -208,8 +207,9 @@ def test_every_supported_system_and_python_resolves_to_wheels(tmp_path):
         assert versions.get("torch") == torch_version, (target, macos)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is not None or sys.platform == "darwin", reason="needs torch's CPU build")
-def test_a_cpu_only_torch_beside_a_card_is_named_with_its_fix(driver, train_here):
+def test_a_cpu_only_torch_beside_a_gpu_is_named_with_its_fix(driver, train_here):
     driver(RTX_2080)
     told = r"RTX 2080 needs torch's cu130 build, and the installed torch is the CPU-only build.*install\.py"
     assert "Warning: training on the CPU" in train_here(*Job(steps=5).overrides())

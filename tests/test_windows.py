@@ -18,7 +18,7 @@ from tests.workload.prose import ProseJob, check_alike, start_with_controls
 from tests.workload.run import saved_step
 from tests.workload.tables import write_homes
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wine"), pytest.mark.timeout(2400)]  # with Wine's set-up
+pytestmark = [pytest.mark.slow, pytest.mark.wine, pytest.mark.timeout(2400)]  # with Wine's set-up
 
 JOB = Job(portable=True)
 NOISE = r"Traceback|libuv|Unicode\w*Error|SIGHUP|SIGQUIT|Warning|\[[WE]\d{3,4} |^[WE]\d{4} |NOTE:"
@@ -189,7 +189,8 @@ def test_a_launch_starts_a_node_that_outlives_it_with_its_arguments_unchanged(la
     copy_project(mac)
     (mac / "scripts/install.py").write_text("")
     (mac / "echo.py").write_text(
-        "import json, os, sys, time\nprint('Training with', json.dumps(sys.argv[1:]), flush=True)\n"
+        "import json, os, sys, time\nprint(json.dumps(sys.argv[1:]), flush=True)\n"
+        "open('state', 'w').write('training'); os.replace('state', 'outputs/node.state')\n"
         "while not os.path.exists('stop'): time.sleep(0.1)"
     )
     (pc.folder / ".venv").mkdir()

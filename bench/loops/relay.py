@@ -1,4 +1,9 @@
-"""`stream` serves zeros, `time HOST` prints their bytes a second, `sum ENDPOINT RANK WORKERS MB` a sum's seconds."""
+"""The three roles in bench/relay.py.
+
+stream                          serves zeros over plain TCP
+time HOST                       reads them, and prints the bytes a second
+sum ENDPOINT RANK WORKERS MB    prints the seconds of a sum through the relay
+"""
 
 import socket
 import statistics
@@ -6,7 +11,7 @@ import sys
 import timeit
 from contextlib import suppress
 
-from rdzv.health.probe_server import speed_of
+from rdzv.base.link_timing import bytes_per_second
 
 PORT = 5201
 
@@ -40,6 +45,6 @@ def time_sums(endpoint: str, rank: int, workers: int, megabytes: int) -> float:
 if sys.argv[1] == "stream":
     stream()
 elif sys.argv[1] == "time":
-    print(speed_of(socket.create_connection((sys.argv[2], PORT)).recv, 3))
+    print(bytes_per_second(socket.create_connection((sys.argv[2], PORT)).recv, 3))
 else:
-    print(time_sums(sys.argv[2], *map(int, sys.argv[3:])))
+    print(time_sums(sys.argv[2], rank=int(sys.argv[3]), workers=int(sys.argv[4]), megabytes=int(sys.argv[5])))

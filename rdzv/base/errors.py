@@ -6,7 +6,7 @@ DISK_FIX = "Make room on that disk, or make it writable."
 
 
 class RdzvError(Exception):
-    """A mistake that the user can mend. Its text names the cause and the fix, and it shows no traceback."""
+    """A mistake that the user can fix. Its text names the cause and the fix, and it shows no traceback."""
 
 
 class Unreachable(RdzvError):
@@ -19,6 +19,13 @@ class DiskError(Unreachable):
 
 class Diverged(RdzvError):
     """The training has turned to NaN. Every worker raises it at the same step."""
+
+
+def diverged(what: str) -> Diverged:
+    return Diverged(
+        f"{what} No checkpoint holds that step.\n"
+        "Try a lower learning rate, a warm-up or gradient clipping, and check the data for NaN."
+    )
 
 
 class NotPaired(RdzvError):
