@@ -62,6 +62,12 @@ def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path, caps
         read_corpus(tmp_path / "c.png")
 
 
+def test_a_file_that_kept_its_bom_in_the_release_still_has_that_fingerprint(tmp_path):
+    text = "é text with bell\x07 once " + "and more words " * 99 + "\n"
+    (path := tmp_path / "text.txt").write_bytes(f"\ufeff{text}".encode("utf-16-le"))
+    assert read_corpus(path).decode() == f"\ufeff{text}"
+
+
 def test_another_code_page_can_be_named(tmp_path):
     (path := tmp_path / "text.txt").write_bytes("Привет\n".encode("cp1251"))
     assert read_corpus(path, "cp1251").decode() == "Привет\n"

@@ -12,11 +12,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
 import duckdb
 
 import rdzv
-from train.tasks.corpus import ENCODINGS
 
 SETTINGS = {"autoinstall_known_extensions": "false", "autoload_known_extensions": "false", "memory_limit": "1GB"}
 SIGNATURES = {
@@ -81,13 +79,12 @@ def _literal(path: Path) -> str:
 
 def _copy_as_utf8(path: Path, copy: Path, start: bytes, encoding: str | None) -> None:
     if not encoding:
-        with suppress(UnicodeDecodeError):  # first, since the guesser takes some good UTF-8 for Windows-1252
+        with suppress(UnicodeDecodeError):  # first, so that a large table in UTF-8 need not fit in memory
             if start.count(b"\0") <= len(start) / 10:  # UTF-16 has far more
                 return _recode(path, copy, "utf-8")
-        guess = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-        if guess is None or "\0" in str(guess):
+        if not (encoding := rdzv.guess_encoding(path.read_bytes())):
             raise rdzv.RdzvError(f"{path} is not CSV or Parquet. If it is CSV, name its encoding: data.encoding=NAME")
-        if (encoding := guess.encoding) == "cp1252":
+        if encoding == "cp1252":
             rdzv.say(f"{path} is not Unicode, so it is read as Windows-1252. If that is wrong, set data.encoding.")
     try:
         return _recode(path, copy, encoding)

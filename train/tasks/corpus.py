@@ -1,16 +1,12 @@
 """Text as UTF-8 bytes, the same however it was saved."""
 
 import unicodedata
-from contextlib import suppress
 from pathlib import Path
-
-import charset_normalizer
 
 import rdzv
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 SYSTEM_FILES = {"desktop.ini", "thumbs.db", "__macosx", "__pycache__"}
 
 
@@ -62,27 +58,17 @@ def _is_hidden(name: str) -> bool:
 def _read_text(path: Path, encoding: str | None) -> str | None:
     """None for a file that is not text."""
     content = path.read_bytes()
-    text: str | None
     if encoding:
         try:
             text = content.decode(encoding).removeprefix("\ufeff")
         except (LookupError, UnicodeError) as error:
             raise rdzv.RdzvError(f"Cannot read {path} with task.encoding={encoding}: {error}") from error
+    elif guess := rdzv.guess_encoding(content):
+        if guess == "cp1252":
+            rdzv.say(f"{path} is not Unicode, so it is read as Windows-1252. If that is wrong, set task.encoding.")
+        # A rare UTF-16 file is taken for utf_16_le, and keeps its BOM. Dropping that would rename its stored runs.
+        text = content.decode("utf-8-sig" if guess == "utf_8" else guess)
     else:
-        text = _decode(path, content)
-    if text is None:
         return None
     text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
     return text.rstrip("\n") + "\n" if text else ""  # editors disagree about the last newline
-
-
-def _decode(path: Path, content: bytes) -> str | None:
-    with suppress(UnicodeDecodeError):  # first, since the guesser takes some good UTF-8 for Windows-1252
-        if b"\0" not in content:
-            return content.decode("utf-8-sig")
-    guess = charset_normalizer.from_bytes(content, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    if guess is None or "\0" in (text := str(guess)):
-        return None
-    if guess.encoding == "cp1252":
-        rdzv.say(f"{path} is not Unicode, so it is read as Windows-1252. If that is wrong, set task.encoding.")
-    return text
