@@ -34,8 +34,9 @@ JOB = Job(steps=100, eval_every=50, dropout=0)  # masks differ between kinds of 
 
 
 def start(machine, device, **options):
-    (machine.folder / "pace").write_text("1.5")
-    return machine.torchrun(FAKE_GPU, MAIN, *JOB.overrides(), f"trainer.device={device}", **options)
+    (machine.folder / "pace").write_text("1")
+    overrides = *JOB.overrides(), f"trainer.device={device}", "trainer.loader_workers=0"
+    return machine.torchrun(FAKE_GPU, MAIN, *overrides, **options)
 
 
 @pytest.mark.slow
@@ -71,15 +72,9 @@ def test_gpus_and_cpus_train_together_with_all_that_travels_staged_and_nccl_when
 def test_a_model_is_sharded_among_gpus_over_nccl_and_between_a_gpu_and_a_cpu(lab, train_here):
     pc, job = lab.machine("pc"), ProseJob(lab.folder, steps=10)
     (pc.folder / "nccl").touch()
-    command = (
-        pc.launcher,
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-        FAKE_GPU,
-        WORKLOAD / "legs.py",
-    )
-    output = pc.start(*command, *job.overrides(), "trainer.loader_workers=0", "trainer.eval_every=2").wait()
+    torchrun = pc.launcher, "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"
+    overrides = *job.overrides(), "trainer.loader_workers=0", "trainer.eval_every=2"
+    output = pc.start(*torchrun, FAKE_GPU, WORKLOAD / "legs.py", *overrides).wait()
     assert re.findall(r"Using (\w+)", output) == ["NCCL"] * 3 + ["Gloo"] * 2
     assert re.findall(r"Resuming from step (\d+)", output) == ["2", "4", "6", "8"]
     train_here(*job.overrides(), "trainer.eval_every=2")
@@ -188,6 +183,13 @@ def test_precision_follows_the_gpu(monkeypatch, name, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert devices.best_precision(torch.device("cuda")) == precision
+
+
+@pytest.mark.parametrize(("device", "asked", "started"), [("mps", None, 2), ("cpu", None, 0), ("mps", 0, 0)])
+def test_loader_processes_start_only_beside_a_gpu_unless_asked(monkeypatch, device, asked, started):
+    monkeypatch.setattr(rdzv, "pick_device", torch.device)
+    config = SimpleNamespace(device=device, precision="auto", loader_workers=asked, compile=False)
+    assert devices.Hardware.choose(config).loader_workers == started
 
 
 @pytest.fixture

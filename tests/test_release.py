@@ -22,14 +22,19 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
 
 
-@pytest.mark.parametrize("case", commands.STORED_RUNS)
+def slow_for_trees(value, command):
+    """Trees grow in a process of their own."""
+    return pytest.param(value, marks=[pytest.mark.slow] if command.startswith("trees") else [])
+
+
+@pytest.mark.parametrize("case", [slow_for_trees(case, command) for case, command in commands.STORED_RUNS.items()])
 def test_the_same_command_resumes_a_released_run_and_ends_as_the_release_did(case):
     if case in commands.WITH_DROPOUT and not torch.backends.mkl.is_available():
         pytest.skip("without MKL, torch draws other dropout masks")
     commands.check_resume(case)
 
 
-@pytest.mark.parametrize("command", commands.NAMED_RUNS)
+@pytest.mark.parametrize("command", [slow_for_trees(command, command) for command in commands.NAMED_RUNS])
 def test_a_command_names_its_run_as_the_release_did(command):
     hint = "If you added a key, list it under _added_, as conf/config.yaml explains."
     assert commands.name_of(command) == recorded("names")[command], hint

@@ -16,6 +16,8 @@ import pytest
 
 import rdzv
 from rdzv.base.paths import RunFolder
+from rdzv.base.timeouts import timeouts
+from rdzv.health import verdict
 from rdzv.tools.export import export
 from tests.harness.lab import ROOT, TREES
 from tests.harness.processes import until
@@ -250,7 +252,10 @@ def test_a_library_that_hangs_is_started_again(trees_here, monkeypatch):
     def freezing_once(grower):
         if grower._next_order == "round" and not frozen:
             frozen.append(grower._process.send_signal(signal.SIGSTOP))
-            grower._deadline = 0.2
+            with monkeypatch.context() as for_this_round:
+                for_this_round.setattr(timeouts, "hang_in_library", 0.2)
+                for_this_round.setattr(verdict, "SLACK", 0)
+                return next_scores(grower)
         return next_scores(grower)
 
     monkeypatch.setattr(Grower, "next_scores", freezing_once)

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 import rdzv
 from rdzv import torch_private
@@ -45,14 +44,25 @@ class OnGpu(torch.Tensor):
         target = options.get("device")
         leaves_gpu = target is not None and target.type != "fakegpu"
         options |= {"device": "cpu"} if target and not leaves_gpu else {}
-        on_host = [each for each in tree_leaves(arguments) if type(each) is torch.Tensor and each.dim()]
+        on_host = [each for each in _leaves(arguments) if type(each) is torch.Tensor and each.dim()]
         if on_host and operation is not torch.ops.aten.copy_.default:
             raise RuntimeError(f"{operation} was given tensors of two devices")
-        result = operation(*tree_map(_content, arguments), **tree_map(_content, options))
+        result = operation(*_map(_content, arguments), **{name: _map(_content, each) for name, each in options.items()})
         reads += leaves_gpu or isinstance(result, int | float) or bool(on_host and arguments[0].is_cpu)
         if operation._schema.is_mutable:
             return None if result is None else options.get("out", arguments[0])
-        return result if leaves_gpu else tree_map(lambda each: OnGpu(each) if torch.is_tensor(each) else each, result)
+        return result if leaves_gpu else _map(lambda each: OnGpu(each) if torch.is_tensor(each) else each, result)
+
+
+def _map(function, value):
+    """As torch's `tree_map`, which would take most of each operation's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, each) for each in value])
+    return function(value)
+
+
+def _leaves(arguments):
+    return [leaf for each in arguments for leaf in (each if isinstance(each, list | tuple) else [each])]
 
 
 def _content(value):
