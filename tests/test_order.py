@@ -1,10 +1,14 @@
 """Properties of the data order, of the workers' shares, and of the schedules."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv.data.order import Order
+from rdzv import Loader, Order
+from rdzv.sync.speed.balance import Pace, Share
 from train.schedules import Constant, Cosine
 
 PINNED = [7, 4, 3, 1, 6, 2, 0, 5]  # a resumed run depends on it
@@ -38,6 +42,23 @@ def test_the_order_changes_with_seed_and_epoch_but_never_between_releases():
     order = Order(8, 8, 8, seed=0)
     assert samples(order, 1) == PINNED
     assert PINNED not in (samples(order, 2), samples(Order(8, 8, 8, seed=1), 1))
+
+
+class Noise(list):
+    def __getitem__(self, index):
+        return torch.rand(2)
+
+
+def test_workers_together_load_what_one_would_with_the_same_random_numbers():
+    def load(share):
+        order = Order(20, 10, 4, seed=0)
+        loader = Loader(Noise(range(20)), order, batch_weight=torch.numel, float_dtype=torch.float64)
+        batches = loader.micro_batches(SimpleNamespace(number=2, is_evaluation=False, share=share))
+        return [(batch.tolist(), batch.dtype, weight, float(torch.rand(()))) for batch, weight, _ in batches]
+
+    first, second = (load(Share(rank, (Pace(1), Pace(1)))) for rank in range(2))
+    assert first + second == load(Share())
+    assert [each[1:3] for each in first + second] == [(torch.float64, 8), (torch.float64, 8), (torch.float64, 4)]
 
 
 def test_schedules_warm_up_and_decay():
