@@ -1,7 +1,7 @@
 # Written for the make 3.81 that macOS ships.
 PYTHON ?= python3
 TORCH ?= auto
-JOBS ?= 4
+JOBS ?= 5
 BIN := .venv/bin
 INSTALLED := .venv/installed
 COORDINATOR := .venv/installed-coordinator

@@ -63,12 +63,13 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'rdzv' has no attribute {name!r}")
         try:
-            return getattr(import_module(f"rdzv.{_HOMES[name]}"), name)
+            value = globals()[name] = getattr(import_module(f"rdzv.{_HOMES[name]}"), name)
         except ModuleNotFoundError as error:
             if error.name == "torch":
                 installer = import_module("rdzv.installation").INSTALLER
                 error.add_note(f"rdzv.{name} needs torch, which `make etcd` leaves out. To get it, run: {installer}")
             raise
+        return value
 
 
 __all__ = [

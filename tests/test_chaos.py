@@ -1,4 +1,4 @@
-"""A short chaos run, with the faults that tests/test_faults.py leaves out, and proof that the checker can fail."""
+"""A short chaos run, with the faults that test_real_faults.py leaves out, and proof that the checker can fail."""
 
 import random
 

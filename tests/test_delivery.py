@@ -270,7 +270,7 @@ def test_a_full_node_hands_over_to_a_full_spare_which_waits_for_a_read_only_coor
     def export():
         return lan.mac.start(BIN / "rdzv", "export", "it", "weights.safetensors").wait()
 
-    job, pc, spare = Job(steps=400, eval_every=400), lan.machine("pc"), lan.machine("spare")
+    job, pc, spare = Job(steps=400, eval_every=400, global_batch=5), lan.machine("pc"), lan.machine("spare")
     mac_disk, pc_disk, spare_disk = map(disk_of, (lan.mac, pc, spare))
     lan.serve()
     node = job.start(pc, pace=0.5, nnodes=1, flags=["--rdzv_id=it"])

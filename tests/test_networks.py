@@ -8,11 +8,11 @@ import pytest
 from tests.harness.processes import until
 from tests.workload.checker import check
 from tests.workload.job import Job, arm, commits, trains
-from tests.workload.run import Run, saved_step
+from tests.workload.run import JOB, Run, saved_step
 
 pytestmark = pytest.mark.slow
 
-LONG = {"job": Job(steps=250, eval_every=125), "pace": 1.2}
+LONG = {"job": JOB.but(eval_every=100), "pace": 1.2}
 
 
 def diagnosis(process, code):

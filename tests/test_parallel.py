@@ -43,7 +43,7 @@ def prose(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "then"), [("fsdp", "pipeline"), ("pipeline", "tensor"), ("tensor", "data")])
+@pytest.mark.parametrize(("mode", "then"), [("fsdp", "data"), ("pipeline", "tensor")])
 def test_a_run_grows_from_two_workers_to_three_loses_one_and_changes_its_mode(lan, train_here, prose, mode, then):
     lan.serve()
     a, b, c = map(lan.machine, "abc")

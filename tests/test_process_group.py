@@ -16,7 +16,7 @@ import rdzv
 from rdzv.base.errors import GenerationBroken
 from rdzv.base.threads import in_background
 from rdzv.group import backend, gloo
-from rdzv.group.backend import lent_to_torch
+from rdzv.group.backend import as_default_process_group
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.launcher import Meeting
 from tests.harness.processes import until
@@ -89,7 +89,10 @@ def as_script(on_two, monkeypatch):
 @pytest.fixture
 def as_team(on_two):
     def start(work, check, paused, rank, store):
-        with closing(GlooGroup(store, rank, NODES, "127.0.0.1", check)) as group, lent_to_torch(group, paused):
+        with (
+            closing(GlooGroup(store, rank, NODES, "127.0.0.1", check)) as group,
+            as_default_process_group(group, paused),
+        ):
             return work()
 
     return lambda work, check=bool, paused=nullcontext: on_two(partial(start, work, check, paused))
@@ -160,7 +163,10 @@ def test_a_team_fills_strided_tensors_and_coalesced_lists(as_team):
 
 def test_a_team_is_told_what_it_lacks_and_gets_torchs_state_back(on_two):
     def work(rank, store):
-        with closing(GlooGroup(store, rank, NODES, "127.0.0.1", bool)) as group, lent_to_torch(group, nullcontext):
+        with (
+            closing(GlooGroup(store, rank, NODES, "127.0.0.1", bool)) as group,
+            as_default_process_group(group, nullcontext),
+        ):
             with pytest.raises(rdzv.RdzvError, match=r"lacks reduce\. docs/own-loop\.md"):
                 dist.reduce(torch.ones(1), dst=0)
             with pytest.raises(rdzv.RdzvError, match="can sum, but has no other reduction"):
@@ -198,7 +204,7 @@ def test_a_team_abandons_its_wait_for_a_lost_peer_whatever_torch_makes_of_the_er
     def work(rank, store):
         with closing(GlooGroup(store, rank, NODES, "127.0.0.1", check if rank == 0 else bool)) as group:
             if rank == 0:
-                with pytest.raises(GenerationBroken, match="b was lost"), lent_to_torch(group, paused):
+                with pytest.raises(GenerationBroken, match="b was lost"), as_default_process_group(group, paused):
                     job()
                 has_given_up.set()
             assert has_given_up.wait(30)

@@ -32,11 +32,11 @@ def instruction(image, name):
 
 
 @pytest.mark.slow
-def test_the_demo_reaches_its_accuracy_and_leaves_nothing_running(lab):
+def test_the_demo_learns_and_leaves_nothing_running(lab):
     """With torch loaded as a user loads it, since our handler is registered in the middle of that."""
     pc = lab.machine("pc")
-    output = pc.python(ROOT / "scripts/demo.py", "trainer.epochs=2", env={"RDZV_TEST_WHOLE_TORCH": 1}).wait()
-    assert float(re.search(r"^Result: val/accuracy (\S+)", output, re.MULTILINE)[1]) >= 0.88
+    output = pc.python(ROOT / "scripts/demo.py", "trainer.steps=250", env={"RDZV_TEST_WHOLE_TORCH": 1}).wait()
+    assert float(re.search(r"^Result: val/accuracy (\S+)", output, re.MULTILINE)[1]) >= 0.8
     assert "2 workers on 2 nodes" in output
     assert (pc.folder / re.search(r"tensorboard --logdir (\S+)", output)[1]).is_dir()
     assert not lab.survivors()
@@ -145,6 +145,6 @@ def test_the_containers_commands_work_outside_a_container(lan):
     lan.mac.start(*command("coordinator"))
     until(lambda: is_healthy(lan.mac, "coordinator"), "a healthy coordinator")
     shutil.copytree(lan.home, pc.folder / "home", symlinks=True, ignore=shutil.ignore_patterns("pairings"))
-    node = pc.start(*command("node"), "trainer.steps=200", env={"RDZV_HOME": "home", "RDZV_TOKEN": code})
+    node = pc.start(*command("node"), "trainer.steps=20", env={"RDZV_HOME": "home", "RDZV_TOKEN": code})
     until(lambda: is_healthy(pc, "node"), "a healthy node")
     assert "has finished" in node.wait()

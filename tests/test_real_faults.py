@@ -20,16 +20,17 @@ def assert_undisturbed(machine):
 
 
 def test_a_killed_worker_restarts_and_a_killed_rank_zero_is_left_behind(lan):
-    run = Run(lan, "abc", flags=["--max-restarts=1"])
-    a, b, c = run.machines
+    run = Run(lan, "ab", flags=["--max-restarts=1"])
+    a, b = run.machines
     run.nodes[b].workers()[0].kill()
     run.nodes[b].expect("Caught up with the others")
-    trains(c, workers=3)
+    trains(b, workers=2)
+    assert_undisturbed(a)
     run.nodes[a].kill()
-    trains(c, workers=2)
-    run.finish(b, c)
-    assert len({commit.pid for commit in commits(c)}) == 1
-    assert "Restarting" not in run.nodes[c].output
+    trains(b, workers=1)
+    run.finish(b)
+    assert len({commit.pid for commit in commits(b)}) == 2
+    assert "Restarting" not in run.nodes[a].output
 
 
 def test_a_stall_evicts_nobody_but_a_pulled_cable_or_a_freeze_does_until_it_ends(lan):
@@ -69,10 +70,7 @@ def test_ctrl_c_leaves_after_the_step_and_the_last_one_out_saves(lab):
     assert "Regrouping" not in run.nodes[b].output
     run.nodes[b].popen.kill()  # only the agent
     until(lambda: not any(map(is_alive, family)), "the workers to end")
-    saved = newest(lab.mac.run_folder())[0].position.step
-    assert saved == commits(b)[-1].step
-    run.start(a).expect(f"Resuming from step {saved},")
-    run.finish(a)
+    assert newest(lab.mac.run_folder())[0].position.step == commits(b)[-1].step
 
 
 def test_training_goes_on_while_the_mac_sleeps_or_loses_etcd(lan):

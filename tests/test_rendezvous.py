@@ -77,9 +77,9 @@ def test_ddp_restarts_when_a_node_joins_dies_goes_silent_or_moves(lan):
     flags = ["--max-restarts=9"]  # DDP may crash at each change, before its agent has heard of it
     first, second = (each.torchrun(DDP, flags=flags) for each in (a, b))
     trains(a, workers=2)
-    third = c.torchrun(DDP, flags=flags)
-    trains(a, workers=3)
     first.kill()
+    trains(b, workers=1)
+    third = c.torchrun(DDP, flags=flags)
     trains(b, workers=2)
     c.port.pull_cable()
     trains(b, workers=1)

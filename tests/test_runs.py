@@ -43,7 +43,7 @@ def test_the_result_is_that_of_a_plain_loop(lab, workers, job, loader_workers):
 
 def test_a_run_resumes_on_empty_pcs_finishes_extends_and_is_exported(lan):
     lan.serve()
-    job = Job(steps=150, schedule="constant")
+    job = Job(steps=150, schedule="constant", global_batch=8)
     options = {"nnodes": 2, "flags": ["--rdzv_id=mine"]}
     nodes = [job.start(lan.machine(name), "checkpoint.every_seconds=1", pace=0.2, **options) for name in "ab"]
     until(lambda: list(lan.mac.folder.glob("outputs/runs/mine/checkpoints/step-*")), "a checkpoint on the Mac")
@@ -86,7 +86,7 @@ def test_a_node_that_differs_is_turned_away_and_one_checked_out_on_windows_is_no
         return machine
 
     lab.serve()
-    job, a = Job(steps=150), lab.machine("a")
+    job, a = Job(steps=150, global_batch=8), lab.machine("a")
     first = job.start(a, pace=1)
     trains(a)
     strangers = {

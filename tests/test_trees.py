@@ -27,7 +27,7 @@ from tests.workload.prose import start_with_controls
 from tests.workload.run import saved_step
 from tests.workload.tables import as_csv, sales, summary, write_fashion, write_homes, write_monthly_sales
 from train import predict, trees
-from train.boosting.grower import Order, shard
+from train.boosting.grower import GrowRequest, shard
 from train.boosting.libraries import use_library
 from train.boosting.loop import TreeTrainer
 from train.boosting.remote import Grower, Stalled
@@ -307,7 +307,7 @@ def test_a_mac_without_libomp_is_told_how_to_get_it(monkeypatch, library):
 def test_workers_share_out_the_rows_that_one_would_have(tmp_path, size):
     np.save(rows := tmp_path / "rows.npy", np.arange(101))
     common = {"library": "", "parameters": {}, "seed": 3, "validation": 0.2, "features": [], "classes": 0, "rounds": 1}
-    order = Order(**common, features_file=rows, targets_file=rows)
+    order = GrowRequest(**common, features_file=rows, targets_file=rows)
     shards = [shard(order.model_copy(update={"rank": rank, "size": size})) for rank in range(size)]
     whole = {name: part.targets.tolist() for name, part in shard(order).items()}
     assert (sorted(whole["train"] + whole["val"]), len(whole["val"])) == (list(range(101)), 20)

@@ -32,8 +32,8 @@ def after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def meter(kind: Any) -> None:
     steps = kind.steps
 
-    def metered(*arguments: Any) -> Iterator[rdzv.Step]:
-        for number, step in enumerate(steps(*arguments)):
+    def metered(*arguments: Any, **options: Any) -> Iterator[rdzv.Step]:
+        for number, step in enumerate(steps(*arguments, **options)):
             if number == 0:
                 tell("ready")
             yield step

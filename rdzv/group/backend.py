@@ -62,7 +62,7 @@ def staged_gloo(address: str, store: dist.Store, rank: int, size: int, timeout: 
 
 
 @contextmanager
-def lent_to_torch(group: Group, paused: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def as_default_process_group(group: Group, paused: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Make `group` torch's default process group. If a peer is lost, the block ends with `GenerationBroken`."""
     runner = GroupRunner(group, paused)
     process_group = ProcessGroup(TEAM_BACKEND, group.rank, group.size, runner)

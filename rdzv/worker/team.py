@@ -16,7 +16,7 @@ from rdzv.base.console import Waiting, say
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.formats.manifest import Damaged, Manifest, Part, Position
 from rdzv.formats.snapshot import Stateful
-from rdzv.group.backend import lent_to_torch
+from rdzv.group.backend import as_default_process_group
 from rdzv.group.base import Group
 from rdzv.group.waiting import interruptibly
 from rdzv.membership.session import new_id
@@ -199,7 +199,7 @@ class Team(Worker):
         self._has_worked, self._generation_is_over = True, False
         self._watchdog.begin("setting up")
         try:
-            with lent_to_torch(group, self._watchdog.paused):
+            with as_default_process_group(group, self._watchdog.paused):
                 job(self)
         finally:
             self._watchdog.begin(None)

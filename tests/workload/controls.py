@@ -13,9 +13,6 @@ import time
 from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
-from types import SimpleNamespace
-
-import torch
 
 
 def read(name):
@@ -99,13 +96,6 @@ def _wrap(owner, name, before=None, after=None):
     setattr(owner, name, wrapper)
 
 
-def _spare_the_compiler():
-    """An optimizer imports torch's compiler just to switch it off, which is half of a worker's start."""
-    if "torch._dynamo" not in sys.modules and "pytest" not in sys.modules:
-        switched_off = SimpleNamespace(disable=lambda function, *_, **__: function, graph_break=lambda: None)
-        torch._dynamo = sys.modules["torch._dynamo"] = switched_off
-
-
 def _place(step):
     return f"{'evaluation' if step.is_evaluation else 'step'} {step.number}"
 
@@ -124,7 +114,6 @@ def _after_deciding(machine, step, reports):
 @cache
 def install():
     """For a Replica."""
-    _spare_the_compiler()
     from rdzv.group.gloo import GlooGroup
     from rdzv.group.relay import RelayGroup
 

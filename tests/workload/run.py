@@ -3,7 +3,7 @@
 from tests.workload.checker import check
 from tests.workload.job import Job, full_speed, trains
 
-JOB = Job(steps=200, eval_every=50)
+JOB = Job(steps=200, eval_every=50, global_batch=8, micro_batch=3)
 PACE = 0.5  # each step costs CPU time, so a run lasts by its pace and not by its length
 
 

@@ -27,7 +27,7 @@ Scores = dict[str, tuple[dict[str, float], int]]
 """For each part, its metrics and its number of rows."""
 
 
-class Order(BaseModel):
+class GrowRequest(BaseModel):
     library: str
     parameters: dict[str, Any]
     seed: int
@@ -44,7 +44,7 @@ class Order(BaseModel):
     scores_first: bool = False  # those of the booster as it is
 
 
-def shard(order: Order) -> dict[str, Rows]:
+def shard(order: GrowRequest) -> dict[str, Rows]:
     """Which rows are held out follows from the seed alone."""
     features, targets = (np.load(path, mmap_mode="r") for path in (order.features_file, order.targets_file))
     shuffled = np.random.RandomState(order.seed % 2**32).permutation(len(targets))
@@ -67,7 +67,7 @@ def score(predicted: Array, targets: Array, classes: int) -> dict[str, float]:
     return {"loss": float(loss), "accuracy": float(is_right.mean())}
 
 
-def serve(order: Order, answer: Callable[[Any], None]) -> None:
+def serve(order: GrowRequest, answer: Callable[[Any], None]) -> None:
     library, parts = use_library(order.library), shard(order)
     problem = Problem(order.parameters, order.seed, order.features, order.classes, parts)
     few = Rows(*(each[:ROWS_TRIED_OUT] for each in parts["train"]))
@@ -119,7 +119,8 @@ def main() -> None:
         os.dup2(2, 1)  # what a library prints is no answer
         try:
             serve(
-                Order.model_validate_json(input()), lambda value: print(json.dumps([value]), file=answers, flush=True)
+                GrowRequest.model_validate_json(input()),
+                lambda value: print(json.dumps([value]), file=answers, flush=True),
             )
         except Exception as error:  # each library has its own
             print(json.dumps(re.sub(r"^\[[\d:]+\] \S+ |\s*Stack trace.*", "", str(error), flags=re.S)), file=answers)

@@ -21,7 +21,7 @@ from torch import nn
 
 import rdzv
 from train.boosting.config import TreesConfig
-from train.boosting.grower import Order, Scores
+from train.boosting.grower import GrowRequest, Scores
 from train.boosting.remote import Grower, Stalled
 from train.boosting.stored import Stored, read_stored
 from train.boosting.table import Columns, DataConfig, DoubtfulTotals, Table, read_table
@@ -81,7 +81,7 @@ class TreeTrainer:
         self._stalls = 0
         self._id = secrets.token_hex(8)
         self._workers: set[str] = set()
-        self._order = Order(
+        self._order = GrowRequest(
             library=config.library,
             parameters=config.parameters,
             seed=config.seed,
@@ -120,7 +120,7 @@ class TreeTrainer:
             return "the table is too small to share out"
         return ""
 
-    def _grow(self, team: rdzv.Team, order: Order | None) -> None:
+    def _grow(self, team: rdzv.Team, order: GrowRequest | None) -> None:
         forest, grower = Forest(self._empty), None
         scores: Scores = {}
         self._reporter.loop_started()
@@ -145,7 +145,7 @@ class TreeTrainer:
                     self._stalls = 0
                     self._reporter.step_done(step, table.rows, time.perf_counter() - started)
 
-    def _compare(self, team: rdzv.Team, order: Order) -> None:
+    def _compare(self, team: rdzv.Team, order: GrowRequest) -> None:
         rdzv.say(f"Timing {self._config.trainer.compare} rounds on each node alone, and on all together.")
         is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
         own = [self._seconds_a_round(team, self._order), socket.gethostname()] if is_first_on_node else None
@@ -157,7 +157,7 @@ class TreeTrainer:
             f"{name} alone. The cluster is {alone / together:.2f} times as fast."
         )
 
-    def _seconds_a_round(self, team: rdzv.Team, order: Order) -> float:
+    def _seconds_a_round(self, team: rdzv.Team, order: GrowRequest) -> float:
         rounds, times = self._config.trainer.compare + 1, []  # the first one also reads the data
         with Grower(team, order.model_copy(update={"rounds": rounds})) as grower:
             for _ in range(rounds):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import rdzv
-from train.boosting.grower import Order, Scores
+from train.boosting.grower import GrowRequest, Scores
 
 
 class Stalled(Exception):
@@ -20,7 +20,7 @@ class Stalled(Exception):
 
 
 class Grower:
-    def __init__(self, team: rdzv.Team, order: Order) -> None:
+    def __init__(self, team: rdzv.Team, order: GrowRequest) -> None:
         self._team = team
         self._order = order
         self._has_grown = False  # the first round also bins the data, and runs the trees so far

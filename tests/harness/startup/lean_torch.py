@@ -1,6 +1,8 @@
 """Half of `import torch` serves tracing, exporting and quantizing. Here that half waits until it may be needed.
 
 That is when a process asks for a part of it, or imports more of torch than `ENOUGH`. pytest gets torch as it is.
+
+An optimizer imports torch's compiler only to switch it off. Until then, it gets a stand-in that is off already.
 """
 
 import sys
@@ -10,10 +12,14 @@ from types import SimpleNamespace
 
 LATER = ["_higher_order_ops", "_meta_registrations", "_native", "distributions", "export", "masked"]
 LATER += ["quantization", "nn.intrinsic", "nn.qat", "nn.quantizable", "nn.quantized"]
+if any(word.endswith("torchrun") for word in sys.orig_argv[:2]):  # which runs no model
+    LATER += ["nested", "func"]
+COMPILER = "torch._dynamo"
 ENOUGH = ["distributed.argparse_util", "distributed.elastic", "distributed.launcher", "distributed.run", "numa"]
 ENOUGH += ["profiler", "utils.serialization"]
 # What torch takes from `LATER` while it loads.
 FUNCTIONS = {"cond": "_higher_order_ops", "while_loop": "_higher_order_ops"}
+FUNCTIONS |= {"vmap": "func"} if "func" in LATER else {}
 ANNOTATIONS = ["NestedCompileRegionOptions"]
 
 
@@ -38,6 +44,8 @@ class LeanTorch:
             return spec
         if self.is_loading and is_among(name, LATER):
             return made_by(self.skip, name)
+        if self.is_lean and name == COMPILER:
+            return made_by(self.stand_in_for_compiler, name)
         if self.is_lean and name.startswith("torch.") and not is_among(name, ENOUGH):
             return made_by(self.load_after_the_rest, name)
         return None
@@ -45,6 +53,17 @@ class LeanTorch:
     def skip(self, module):
         self.skipped.append(module.__name__)
         vars(module).update(dict.fromkeys([*FUNCTIONS, *ANNOTATIONS], object))
+
+    def stand_in_for_compiler(self, module):
+        def when_asked(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            self.load_the_rest()
+            return getattr(import_module(COMPILER), name)
+
+        vars(module).update(
+            disable=lambda function, *_, **__: function, graph_break=lambda: None, __getattr__=when_asked
+        )
 
     def load_half(self, load, torch):
         self.is_loading = True
@@ -67,11 +86,18 @@ class LeanTorch:
         torch.__getattr__ = when_asked
 
     def load_after_the_rest(self, module):
-        """The skipped parts import each other in circles, which only works in torch's own order."""
-        self.is_lean = False
         del sys.modules[module.__name__]
-        for name in [*self.skipped, module.__name__]:
-            import_module(name)
+        self.load_the_rest()
+        import_module(module.__name__)
+
+    def load_the_rest(self):
+        """The skipped parts import each other in circles, which only works in torch's own order."""
+        if self.is_lean:
+            self.is_lean = False
+            sys.modules.pop(COMPILER, None)
+            vars(sys.modules["torch"]).pop("_dynamo", None)
+            for name in self.skipped:
+                import_module(name)
 
 
 def install():
