@@ -156,6 +156,15 @@ def test_format_1_still_opens(train_here):
     torch.testing.assert_close(newest(RUN)[1], dict(JOB.plain_result().weights), rtol=0, atol=1e-5)
 
 
+def test_a_whole_checkpoint_replaces_the_older_parts_of_another_parallel_mode(tmp_path):
+    folder = RunFolder(tmp_path, "run")
+    shutil.copytree(Path(__file__).parent / "formats/2", folder.parts)  # of step 2
+    for step, parts_left in [(1, 2), (3, 0)]:
+        with closing(CheckpointManager(folder, None, Identity(), keep=1)) as manager:
+            manager.save(State({"model": nn.Linear(1, 1)}).capture(), Position(step=step))
+        assert len(list(folder.parts.glob("*/step-*"))) == parts_left
+
+
 def test_a_newer_format_asks_for_an_update_and_is_left_alone(train_here):
     train_here(*JOB.but(steps=10).overrides(), "run=mine")
     path = RUN / "checkpoints/step-00000010-evaluated/manifest.json"

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv import Loader, Order
+from rdzv import Loader, Order, RdzvError, Share
 from rdzv.sync.speed.balance import Pace, Share
 from train.schedules import Constant, Cosine
 
@@ -65,3 +65,24 @@ def test_schedules_warm_up_and_decay():
     assert [Constant(2)(step, 4) for step in (1, 2, 3)] == [0.5, 1, 1]
     assert [Cosine(2, 0.2)(step, 4) for step in (1, 2, 3, 4)] == pytest.approx([0.5, 1, 1, 0.6])
     assert Cosine(10)(3, 3) == 0.3
+
+
+def test_every_evaluation_takes_all_samples_in_order_with_the_same_random_numbers():
+    loader = Loader(Noise(range(5)), order := Order.for_validation(5, 3, seed=0))
+    assert [piece.indices for piece in order.pieces(7)] == [[0, 1, 2], [3, 4]]
+    first, later = ([batch for batch, _, _ in loader.batches(number, Share())] for number in (1, 7))
+    torch.testing.assert_close(first, later, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Order(0, 4, 2, 0), "samples is 0"),
+        (lambda: Order(8, 4, 0, 0), "micro_batch is 0"),
+        (lambda: Order([1, 2], 4, 2, 0), "samples is a list"),
+        (lambda: Loader(range(9), Order(8, 4, 2, 0)), "has 9 samples, but its Order has 8"),
+    ],
+)
+def test_an_order_that_does_not_fit_is_refused(make, message):
+    with pytest.raises(RdzvError, match=message):
+        make()

@@ -90,6 +90,14 @@ def test_a_loop_that_does_not_commit_once_is_told(tmp_path, kind, commits, messa
         run_loop(kind, nn.Linear(1, 1), loop, steps=1, directory=tmp_path)
 
 
+def test_forgetting_with_is_explained(open_replica):
+    replica = open_replica(model := nn.Linear(1, 1), steps=1)
+    team = rdzv.Team(model, rdzv.Settings(steps=1), torch.device("cpu"))
+    for use in (lambda: next(replica.steps()), lambda: replica.run, lambda: replica.log("a", 1), lambda: team.work(id)):
+        with pytest.raises(rdzv.RdzvError, match=r"with rdzv\.(Replica|Team)\(\.\.\.\) as"):
+            use()
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_step_but_still_saves(open_replica, tmp_path, capfd):
     with pytest.raises(KeyboardInterrupt), open_replica(model := nn.BatchNorm1d(1), steps=9, run="it") as replica:
         for step in replica.steps():

@@ -147,3 +147,11 @@ def test_endpoints_as_people_type_them():
     )
     with pytest.raises(rdzv.RdzvError, match="not an address"):
         parse_endpoints("10.0.0.2:port")
+
+
+def test_a_hint_comes_from_the_chosen_task_also_in_the_users_own_folder(train_here):
+    with pytest.raises(rdzv.RdzvError, match=r"Did you mean task\.ballast\?"):
+        train_here(*Job().overrides(), "task.balast=3")
+    with pytest.raises(rdzv.RdzvError) as refusal:
+        train_here(*Job().overrides(), "task.contxt=3")  # the text task has one like it
+    assert "task.context" not in str(refusal.value)

@@ -20,7 +20,7 @@ from rdzv.sync.scaling import LossScale
 from rdzv.sync.speed.links import measure_links
 from rdzv.sync.speed.step_timer import StepTimer
 from rdzv.worker.checkpoints.state import State
-from rdzv.worker.progress import Progress
+from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.replicated import ReplicatedReducer
 from rdzv.worker.reports import StepFlags
 from rdzv.worker.step_machine import StepMachine
@@ -32,7 +32,7 @@ class Worker:
 
     def __init__(self, group, model, sync):
         self.group, self.rank, self.model = group, group.rank, model
-        state, self.progress = State({"model": model}), Progress(rdzv.Settings(steps=99))
+        state, self.progress = State({"model": model}), RunProgress(rdzv.Settings(steps=99))
         self.mode = modes.choose(state.names, sync)
         timer, watchdog = StepTimer(self.mode, log=lambda *_: None), Mock(Watchdog)
         timer.join(group, group.gather(timer.introduction()))

@@ -66,8 +66,8 @@ def test_a_deadline_is_learnt_for_each_kind_of_work():
         (9, True, True, "well"),
         (999, False, False, "overdue"),
         (59, True, False, "overdue"),
-        (61, True, False, "hopeless"),
-        (11, True, True, "hopeless"),
+        (61, True, False, "must exit"),
+        (11, True, True, "must exit"),
     ],
 )
 def test_an_overdue_worker_is_ended_only_once_nobody_waits_for_it(seconds, was_dropped, run_has_ended, state):
@@ -95,7 +95,8 @@ def test_a_library_that_hangs_is_ended_but_not_in_its_first_call(tmp_path, monke
             team.wait_for(slow, on_hang=killed.set, first_time=True)
             assert not killed.is_set()
         team.wait_for(int, on_hang=killed.set, first_time=True)
-        assert team.wait_for(lambda: killed.wait(60), on_hang=killed.set)
+        assert team.wait_for(lambda: killed.wait(60), on_hang=lambda: (killed.set(), threading.Event().wait()))
+        until(lambda: team._watchdog.activity().seconds > 0.5, "the watchdog to tick on", seconds=60)
 
     monkeypatch.setattr(timeouts, "hang_in_library", 0.1)
     monkeypatch.setattr("rdzv.health.verdict.SLACK", 0)

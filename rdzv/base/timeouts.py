@@ -21,6 +21,7 @@ class Timeouts:
     hub_reply: float = 120  # the hub may be hashing gigabytes
     hub_listing: float = 3600  # it hashes a shared folder the first time
     metrics_interval: float = 1
+    metrics_before_checkpoint: float = 2
     metrics_flush: float = 2
 
     # Forming a group

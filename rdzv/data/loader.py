@@ -4,19 +4,20 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from itertools import count
 from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from rdzv.base.errors import RdzvError
 from rdzv.data.moving import move_batch
 from rdzv.data.order import Order, Piece
 from rdzv.data.seeds import reseed
 from rdzv.sync.speed.balance import Share
 
-Place = tuple[int, int]  # which step or evaluation, and which of its pieces
+Slot = tuple[int, int]  # which step or evaluation, and which of its pieces
 
 
 class StepInfo(Protocol):
@@ -52,6 +53,10 @@ class Loader:
         float_dtype: torch.dtype | None = None,
         workers: int = 0,
     ) -> None:
+        if isinstance(dataset, Sized) and len(dataset) != order.samples:
+            raise RdzvError(
+                f"The dataset has {len(dataset)} samples, but its Order has {order.samples}. Give it len(dataset)."
+            )
         self._device = torch.device(device)
         self._float_dtype = float_dtype
         self._workers = workers
@@ -61,8 +66,8 @@ class Loader:
         self._fetched: Iterator[Any] | None = None
 
     def start(self) -> None:
-        """Start the loader processes, and wait until each is at work."""
-        if self._workers:
+        """Start the loader processes, and wait until each is at work. Else the first step does, as others wait."""
+        if self._workers and self._fetched is None:
             self._fetched = iter(self._start_processes())
             for _ in range(self._workers):
                 next(self._fetched)
@@ -83,6 +88,7 @@ class Loader:
 
     def batches(self, number: int, share: Share) -> Iterator[tuple[Any, float, bool]]:
         """As `micro_batches`, outside a run."""
+        self.start()
         self._plan.share = share
         mine = self._plan.mine(number)
         for index, piece in mine:
@@ -90,13 +96,13 @@ class Loader:
             reseed(*piece.place, piece.first, "model", device=self._device)
             yield move_batch(batch, self._device, self._float_dtype), weight, index == mine[-1][0]
 
-    def _take(self, place: Place) -> Any:
+    def _take(self, slot: Slot) -> Any:
         if self._fetched is None:
             return None
-        self._plan.skip_to(place)
-        while self._plan.asked_for[0] <= place:
+        self._plan.skip_to(slot)
+        while self._plan.asked_for[0] <= slot:
             fetched = next(self._fetched)
-            if self._plan.asked_for.popleft() == place:
+            if self._plan.asked_for.popleft() == slot:
                 return fetched
         return None
 
@@ -120,19 +126,19 @@ class _Plan:
 
     def __init__(self, order: Order) -> None:
         self._order = order
-        self._next: Place = 1, 0
+        self._next: Slot = 1, 0
         self.share = Share()
-        self.asked_for: deque[Place] = deque()
+        self.asked_for: deque[Slot] = deque()
 
     def pieces(self, number: int) -> list[Piece]:
-        return self._order.pieces(number if self._order.shuffle else 1)
+        return self._order.pieces(number)
 
     def mine(self, number: int) -> list[tuple[int, Piece]]:
         pieces = self.pieces(number)
         return [(index, pieces[index]) for index in self.share(len(pieces))]
 
-    def skip_to(self, place: Place) -> None:
-        self._next = max(self._next, place)
+    def skip_to(self, slot: Slot) -> None:
+        self._next = max(self._next, slot)
 
     def __iter__(self) -> Iterator[Piece]:
         while True:

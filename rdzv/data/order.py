@@ -1,13 +1,15 @@
 """Which samples a step trains on. It follows from the step's number alone, so there is no position to save."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
 from math import ceil
+from numbers import Integral
 
 import numpy as np
 import numpy.typing as npt
 
+from rdzv.base.errors import RdzvError
 from rdzv.data.seeds import derive
 
 
@@ -28,7 +30,18 @@ class Order:
     global_batch: int
     micro_batch: int
     seed: int
-    shuffle: bool = True
+    is_validation: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name in ("samples", "global_batch", "micro_batch"):
+            if not isinstance(value := getattr(self, name), Integral) or value < 1:
+                given = value if isinstance(value, Integral) else f"a {type(value).__name__}"
+                raise RdzvError(f"Order's {name} is {given}, but must be a whole number of at least 1.")
+
+    @staticmethod
+    def for_validation(samples: int, micro_batch: int, seed: int) -> "Order":
+        """Every evaluation takes all samples, in the dataset's order and with the same random numbers."""
+        return Order(samples, samples, micro_batch, seed, is_validation=True)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -40,8 +53,8 @@ class Order:
     def pieces(self, step: int) -> list[Piece]:
         """The micro-batches of a step, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        place = (self.seed, "train" if self.shuffle else "validation", epoch)
-        order = _shuffled(self.samples, derive(*place)) if self.shuffle else np.arange(self.samples)
+        place = (self.seed, "validation", 0) if self.is_validation else (self.seed, "train", epoch)
+        order = np.arange(self.samples) if self.is_validation else _shuffled(self.samples, derive(*place))
         start = index * self.global_batch
         end = start + self.samples_in(step)
         cuts = list(range(start, end, self.micro_batch))

@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 from rdzv.base.addresses import Endpoint, is_loopback
 from rdzv.base.errors import Cause
-from rdzv.health.probe_server import Failure
+from rdzv.health.probe_server import ProbeFailure
 from rdzv.membership.place import System
 from rdzv.membership.records import Member
 
@@ -39,7 +39,7 @@ def probe_endpoint(peer: Member, me: Member, coordinator_host: str) -> Endpoint:
     return Endpoint(coordinator_host if on_coordinator else peer.address, peer.port)
 
 
-def causes(members: Sequence[Member], failures: Sequence[Mapping[str, Failure]]) -> list[Cause]:
+def causes(members: Sequence[Member], failures: Sequence[Mapping[str, ProbeFailure]]) -> list[Cause]:
     """`failures` has, for each member, those that it could not reach. One cause stands for all pairs with its fix."""
     found: dict[str, tuple[dict[str, None], dict[str, None], str]] = {}
     for source, unreached in zip(members, failures, strict=True):
@@ -64,7 +64,7 @@ def out_of_nat(member: Member) -> str:
     )
 
 
-def _explain(source: Member, target: Member, failure: Failure) -> tuple[str, str]:
+def _explain(source: Member, target: Member, failure: ProbeFailure) -> tuple[str, str]:
     for member in (target, source):
         if member.place.route == "tunnel":
             fix = f"Put {member.name} on the others' network, and give it the Mac's own address as --rdzv_endpoint."

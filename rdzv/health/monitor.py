@@ -9,7 +9,7 @@ from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.health.activity import Activities
 from rdzv.health.causes import probe_endpoint
-from rdzv.health.probe_server import Failure
+from rdzv.health.probe_server import ProbeFailure
 from rdzv.health.prober import Finding, Prober, Target
 from rdzv.health.verdict import Evidence, PeerEvidence, is_hung, judge
 from rdzv.health.watchdog import Watchdog
@@ -44,7 +44,7 @@ class Monitor:
         self._closed = threading.Event()
         start_thread(self._keep_reviewing, "rdzv-review")
 
-    def unreached(self, members: Sequence[Member], check: Callable[[], None]) -> dict[str, Failure]:
+    def unreached(self, members: Sequence[Member], check: Callable[[], None]) -> dict[str, ProbeFailure]:
         """Those that this worker cannot connect to. It waits only for peers that are new to it, or in doubt."""
         while True:
             findings = {peer.id: self._probe(peer) for peer in self._others(members) if not self.answers(peer.id)}

@@ -15,7 +15,7 @@ from rdzv.base.link_timing import bytes_per_second
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 
-Failure = Literal["refused", "silent", "no route"]
+ProbeFailure = Literal["refused", "silent", "no route"]
 
 MOST_CLIENTS = 16
 MOST_IDLE_CONNECTIONS = 256
@@ -115,7 +115,7 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 class Reply(NamedTuple):
-    failure: Failure | None
+    failure: ProbeFailure | None
     note: str | None = None
     seconds: float = 0.0  # of the round trip
     bytes_per_second: float = 0.0

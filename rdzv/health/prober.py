@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rdzv.base.addresses import Endpoint
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
-from rdzv.health.probe_server import Failure, IdleConnection, Reply, probe
+from rdzv.health.probe_server import IdleConnection, ProbeFailure, Reply, probe
 from rdzv.health.verdict import ProbeResult
 
 
@@ -31,7 +31,7 @@ class Finding:
     state: ProbeResult
     target: Target
     asked_at: float
-    failure: Failure | None = None
+    failure: ProbeFailure | None = None
     abandoned: str | None = None  # the last generation that the peer found broken
     silences: int = 0
     is_from_node: bool = False  # the peer's torchrun has answered for it

@@ -61,7 +61,7 @@ class StandIn:
                 "far longer than usual, and is in one call that holds Python's GIL. "
                 f"`py-spy dump --pid {worker.process.pid}` shows where."
             )
-        if state == "hopeless":
+        if state == "must exit":
             say(f"Ending worker {rank}. The others went on without it.")
             worker.process.kill()
 

@@ -114,10 +114,10 @@ def deadline(work: Work | None, history: History) -> float:
 
 def judge_own_work(
     activity: Activity, *, was_dropped: bool, run_has_ended: bool
-) -> Literal["well", "overdue", "hopeless"]:
-    """An overdue worker says where it is, and may still come back. A hopeless one is ended."""
+) -> Literal["well", "overdue", "must exit"]:
+    """An overdue worker says where it is, and may still come back. It must exit once nobody waits for it any more."""
     if activity.seconds <= activity.deadline:
         return "well"
     if run_has_ended or (was_dropped and activity.seconds > DEADLINES_BEFORE_EXIT * activity.deadline):
-        return "hopeless"
+        return "must exit"
     return "overdue"

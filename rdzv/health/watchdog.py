@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 
 from rdzv.base.console import current_console, say
@@ -31,7 +32,7 @@ class Watchdog:
         self._thread_id = threading.get_ident()
         self._work: Work | None = None
         self._pulse = Pulse()
-        self._on_overdue: Callable[[], None] = self._say_where
+        self._on_overdue: Callable[[], object] = self._say_where
         self._has_acted = False
         self.history: dict[Work, Durations] = {}
         self._longest_in_first_time: dict[Work, float] = {}  # pauses can split a first time into pieces
@@ -74,7 +75,7 @@ class Watchdog:
         if first_time:
             self.history.pop(IN_LIBRARY, None)
         with self._interrupted_by(IN_LIBRARY):
-            self._on_overdue = on_hang
+            self._on_overdue = partial(start_thread, on_hang, "rdzv-on-hang")  # it may block or raise
             try:
                 yield
             finally:
@@ -119,7 +120,7 @@ class Watchdog:
             if state != "well" and not self._has_acted:
                 self._has_acted = True
                 self._on_overdue()
-            if state == "hopeless":
+            if state == "must exit":
                 Failure(f"{self._describe()}\nThe others went on without it.", restart_may_help=True).report()
                 os._exit(1)  # the training thread is stuck, so nothing gentler can work
 

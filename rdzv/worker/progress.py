@@ -4,7 +4,7 @@ from rdzv.formats.manifest import Position
 from rdzv.worker.settings import Settings
 
 
-class Progress:
+class RunProgress:
     """A committed step moves `position` on by one. A heal or a checkpoint sets it."""
 
     def __init__(self, settings: Settings) -> None:

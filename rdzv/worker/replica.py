@@ -54,6 +54,7 @@ class Replica(Worker):
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. One that a fault interrupted comes again; those that others did are skipped."""
+        self._require_entered()
         if not self._cluster.must_meet():
             self._load_final_checkpoint()
         was_complete = self._is_complete
@@ -77,7 +78,7 @@ class Replica(Worker):
         return self.steps_done
 
     def _look_for_checkpoint(self) -> None:
-        self._healer = Healer(self._state, self._progress, self._storage, self._mode, self._cluster)
+        self._healer = Healer(self._state, self._progress, self._outputs, self._mode, self._cluster)
 
     def _save_before_leaving(self, error: BaseException | None) -> int:
         if self._machine:
@@ -85,7 +86,7 @@ class Replica(Worker):
         update_was_cut_short = bool(error and self._machine and self._machine.is_updating)
         if not (self._others_go_on or update_was_cut_short):
             self._save()
-        return self._storage.saved[0]
+        return self._outputs.saved[0]
 
     def _on_long_wait(self) -> None:
         self._save()
@@ -140,7 +141,7 @@ class Replica(Worker):
             self._timer.between_steps(group)
 
     def _save(self) -> None:
-        self._storage.save(self._state, self._progress.position)
+        self._outputs.save(self._state, self._progress.position)
 
     def _finish(self, was_complete: bool) -> None:
         self._leave_group()
@@ -151,9 +152,9 @@ class Replica(Worker):
         def is_on_another_node() -> bool:
             return not self._cluster.hub and self._cluster.has_ended()
 
-        is_delivered = self._storage.deliver(give_up=lambda: self._leave.is_urgent() or is_on_another_node())
+        is_delivered = self._outputs.deliver(give_up=lambda: self._leave.is_urgent() or is_on_another_node())
         if not (is_delivered or is_on_another_node()):
             raise self._leave.exit()
-        if is_final and (failure := self._storage.checkpoints.failure) and not self._cluster.has_ended():
+        if is_final and (failure := self._outputs.checkpoints.failure) and not self._cluster.has_ended():
             raise RdzvError(failure)
         self._conclude(was_complete)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rdzv.base.errors import GenerationBroken, RdzvError, diverged
 from rdzv.health.watchdog import Watchdog
-from rdzv.worker.progress import Progress
+from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.base import Reducer, Sent
 from rdzv.worker.reports import Outcome, Report, StepFlags, mean_metrics
 from rdzv.worker.step import Step, Tally
@@ -20,7 +20,7 @@ class StepMachine:
     def __init__(
         self,
         reducer: Reducer,
-        progress: Progress,
+        progress: RunProgress,
         watchdog: Watchdog,
         *,
         own_flags: Callable[[], StepFlags],

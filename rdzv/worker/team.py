@@ -76,7 +76,7 @@ class Team(Worker):
     def wait_for(
         self, call: Callable[[], Result], *, on_hang: Callable[[], None] | None = None, first_time: bool = False
     ) -> Result:
-        """For a call that waits for other workers by means of its own. If one is lost, it is left to itself.
+        """For a call that waits for other workers by means of its own. If one is lost, it is abandoned.
 
         `on_hang` is called, on another thread, if the call takes far longer than those before it, and should end it.
         A call marked `first_time` gets half an hour, and the watchdog learns anew from it.
@@ -90,6 +90,7 @@ class Team(Worker):
 
     def work(self, job: Callable[["Team"], None]) -> None:
         """Call `job` for each generation, until the run is complete. A lost worker ends the call with an exception."""
+        self._require_entered()
         goes_on = not self._is_stored or self._cluster.must_meet()
         while goes_on:
             if self._leave:
@@ -106,7 +107,7 @@ class Team(Worker):
             self._shards = self._reducer = None
             gc.collect()  # the old shards lie in reference cycles, and the new ones need their room
         if self._is_stored or self._cluster.has_ended():
-            if not self._storage.deliver(give_up=self._leave.is_urgent):
+            if not self._outputs.deliver(give_up=self._leave.is_urgent):
                 raise self._leave.exit()
             self._conclude(was_complete=self._is_stored and not self._has_worked)
 
@@ -140,13 +141,13 @@ class Team(Worker):
         if not self._cluster.has_room(self.nodes):
             raise RdzvError(reason)
         waiting = Waiting(quiet_seconds=0)
-        while not self._moves_on(Outcome([StepFlags(each) for each in self.gather(self._own_flags())])):
+        while not self._end_generation_if_asked(Outcome([StepFlags(each) for each in self.gather(self._own_flags())])):
             waiting.because(f"{reason}\nWaiting for more nodes.")
             time.sleep(LOOK_FOR_NEWCOMERS_SECONDS)
 
     @property
     def _step_held(self) -> int:
-        return self._storage.saved[0]
+        return self._outputs.saved[0]
 
     @property
     def _present(self) -> Group:
@@ -156,7 +157,7 @@ class Team(Worker):
 
     @property
     def _checkpoints(self) -> CheckpointManager:
-        return self._storage.checkpoints
+        return self._outputs.checkpoints
 
     @property
     def _is_stored(self) -> bool:
@@ -175,7 +176,7 @@ class Team(Worker):
         self._go_to(found.manifest if found else None)
 
     def _save_before_leaving(self, error: BaseException | None) -> int:
-        """That was done with the others, if at all."""
+        """A Team saves only when all its workers do, at the end of a step."""
         return self._resumes_from
 
     def _on_long_wait(self) -> None:
@@ -184,7 +185,7 @@ class Team(Worker):
     def _go_to(self, checkpoint: Manifest | None) -> None:
         position = checkpoint.position if checkpoint else Position()
         self._checkpoint, self._progress.position = checkpoint, position
-        self._storage.saved, self._resumes_from = position.order, position.step
+        self._outputs.saved, self._resumes_from = position.order, position.step
 
     def _work_in(self, group: Group, job: Callable[["Team"], None]) -> bool:
         """Whether there is work for another generation."""
@@ -210,11 +211,11 @@ class Team(Worker):
 
     def _save(self) -> None:
         if self._shards:
-            self._storage.save(self._shards, self._progress.position)
+            self._outputs.save(self._shards, self._progress.position)
 
     def _meet(self, group: Group) -> None:
         """Agree on the newest whole checkpoint, once everyone's parts have arrived."""
-        if not self._storage.deliver(give_up=self._leave.is_urgent):
+        if not self._outputs.deliver(give_up=self._leave.is_urgent):
             raise self._leave.exit()
         team = group.gather(new_id())[0]
         newest = self._checkpoints.newest_shared() if group.rank == 0 else None
@@ -224,7 +225,7 @@ class Team(Worker):
         self._go_to(Manifest.from_text(text) if text else None)
         if self._checkpoint and group.is_first_on_node:
             self._checkpoints.discard_parts_up_to(self._checkpoint)
-        self._checkpoints.save_only(Part(team=team, rank=group.rank, size=group.size))
+        self._checkpoints.set_part(Part(team=team, rank=group.rank, size=group.size))
         self._checkpoints.hurry = False
         self._status.joined(self.steps_done)
 
@@ -244,7 +245,7 @@ class Team(Worker):
             outcome = machine.end()
             if self._progress.is_at_end:
                 break
-            if self._moves_on(outcome):
+            if self._end_generation_if_asked(outcome):
                 return
             is_wanted = outcome.anyone(StepFlags.SAVE) or (self._keeps_best and self._progress.position.is_best)
             # Were one worker to fall a checkpoint behind the others, no set of parts might ever be complete.
@@ -257,15 +258,15 @@ class Team(Worker):
             problem = self._checkpoints.failure or "Another worker could not store its part of the last checkpoint."
             raise RdzvError(f"{problem}\nThe same command resumes the run from the checkpoint before.")
 
-    def _moves_on(self, outcome: Outcome) -> bool:
-        """Whether the flags end this generation. If so, the next one loses no step."""
+    def _end_generation_if_asked(self, outcome: Outcome) -> bool:
+        """Whether the flags end this generation. If so, save first, so that the next one loses no step."""
         if not (outcome.disbands or outcome.has_successor):
             return False
         self._save()
         self._checkpoints.hurry = True
         is_missing = False  # a worker that stays delivers its part as the next generation meets
         if StepFlags.LEAVING in outcome.flags[self.rank]:
-            is_missing = not self._storage.deliver_before_leaving(self._leave.is_urgent) or bool(
+            is_missing = not self._outputs.deliver_before_leaving(self._leave.is_urgent) or bool(
                 self._checkpoints.failure
             )
         if outcome.disbands:

@@ -21,11 +21,11 @@ from rdzv.client.launch import Launch
 from rdzv.formats.metrics import HPARAMS
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
-from rdzv.worker.checkpoints.storage import Storage
 from rdzv.worker.cluster.base import Cluster, WorkerInfo
 from rdzv.worker.cluster.elastic import ElasticCluster
 from rdzv.worker.cluster.fixed import FixedCluster
-from rdzv.worker.progress import Progress
+from rdzv.worker.outputs import RunOutputs
+from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.base import Reducer
 from rdzv.worker.reports import StepFlags
 from rdzv.worker.run_identity import hyperparameters, identify, name_of_run
@@ -44,16 +44,18 @@ class Worker(ABC):
         self._model = model
         self._device = device
         self._given_cluster = cluster
-        self._progress = Progress(settings)
+        self._progress = RunProgress(settings)
         self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
         self._others_go_on = False
+        self._has_entered = False
         self._finished = False
 
     @property
     def run(self) -> str:
         """The run's name."""
-        return self._storage.folder.name
+        self._require_entered()
+        return self._outputs.folder.name
 
     @property
     def steps_done(self) -> int:
@@ -70,7 +72,8 @@ class Worker(ABC):
 
     def log(self, tag: str, value: float | str) -> None:
         """Add a number or a text to the run's TensorBoard, at the latest committed step."""
-        self._storage.outbox.add(tag, self._progress.position.step, value if isinstance(value, str) else float(value))
+        self._require_entered()
+        self._outputs.outbox.add(tag, self._progress.position.step, value if isinstance(value, str) else float(value))
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -78,6 +81,7 @@ class Worker(ABC):
             opened.callback(setattr, current_console.get(), "muted", False)
             self._open(opened)
             self._opened = opened.pop_all()
+        self._has_entered = True
         return self
 
     def __exit__(
@@ -117,13 +121,18 @@ class Worker(ABC):
     def _on_long_wait(self) -> None:
         """Called again and again while this worker waits for a group."""
 
+    def _require_entered(self) -> None:
+        if not self._has_entered:
+            kind = type(self).__name__
+            raise RdzvError(f"This {kind} has not joined its run. Write: with rdzv.{kind}(...) as {kind.lower()}:")
+
     def _open(self, opened: ExitStack) -> None:
         settings = self._settings
         cluster = self._cluster = self._given_cluster or _launchers_cluster()
         folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
         identity = identify(settings, folder.name, self._model)
-        self._storage = Storage(folder, cluster.hub, identity, settings)
-        opened.callback(self._storage.close)
+        self._outputs = RunOutputs(folder, cluster.hub, identity, settings)
+        opened.callback(self._outputs.close)
         self._look_for_checkpoint()
 
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
@@ -146,18 +155,18 @@ class Worker(ABC):
 
     def _hand_over(self, saved: int, has_crashed: bool) -> None:
         """Wait for the last save, and say where it is."""
-        storage = self._storage
-        is_delivered = storage.deliver_before_leaving(self._leave.is_urgent, has_crashed)
-        if not storage.checkpoints.is_stored:
+        outputs = self._outputs
+        is_delivered = outputs.deliver_before_leaving(self._leave.is_urgent, has_crashed)
+        if not outputs.checkpoints.is_stored:
             problem = (
-                f"Step {storage.saved[0]} could not be saved. The same command resumes from the checkpoint before."
+                f"Step {outputs.saved[0]} could not be saved. The same command resumes from the checkpoint before."
             )
             if not has_crashed:
                 raise RdzvError(problem)
             say(problem)
-        elif storage.checkpoints.failure or not is_delivered:
+        elif outputs.checkpoints.failure or not is_delivered:
             say(
-                f"Run {self.run} is saved in {storage.folder.path}, but not all of it is delivered yet. "
+                f"Run {self.run} is saved in {outputs.folder.path}, but not all of it is delivered yet. "
                 "The same command on this PC delivers it, and resumes the run."
             )
         elif saved:
@@ -187,13 +196,13 @@ class Worker(ABC):
     def _own_flags(self) -> StepFlags:
         """What this worker knows, and all must act on at the same step."""
         flags = StepFlags.LEAVING if self._leave else StepFlags.NONE
-        if self._cluster.was_dropped() or self._cluster.could_do_better():
+        if self._cluster.was_dropped() or self._cluster.can_leave_relay():
             flags |= StepFlags.REGROUP
         elif self._cluster.tend_successor():
             flags |= StepFlags.HAS_SUCCESSOR
-        if self._storage.save_is_due and self._group and self._group.rank == 0:
+        if self._outputs.save_is_due and self._group and self._group.rank == 0:
             flags |= StepFlags.SAVE
-        if self._storage.checkpoints.is_uploading:
+        if self._outputs.checkpoints.is_uploading:
             flags |= StepFlags.UPLOADING
         return flags
 

@@ -2,9 +2,11 @@
 
 import difflib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.utils import get_args_parser
 from hydra.errors import MissingConfigException
 from omegaconf import OmegaConf
 
@@ -35,7 +37,11 @@ def _known_keys(conf: Path, config_name: str) -> set[str]:
     root = read(conf / f"{config_name}.yaml")
     groups = [group for each in root.pop("defaults") if isinstance(each, dict) for group in each if " " not in group]
     keys = {*groups, *flatten(root)}
+    own_conf = get_args_parser().parse_args().config_dir
+    folders = [conf, Path(own_conf)] if own_conf else [conf]
     for group in groups:
-        for path in (conf / group).glob("*.yaml"):
+        files = [path for folder in folders for path in (folder / group).glob("*.yaml")]
+        chosen = [path for path in files if f"{group}={path.stem}" in sys.argv]
+        for path in chosen if chosen or group == "experiment" else files:
             keys.update(flatten(read(path), "" if group == "experiment" else f"{group}."))
     return {key for key in keys if ADDED not in key.split(".")}

@@ -27,7 +27,7 @@ class RunSetup:
         self.validation_loader: rdzv.Loader | None = None
         if validation is not None:
             # An evaluation is one batch of every validation sample, so none is padded or dropped.
-            whole = rdzv.Order(len(validation), len(validation), trainer.micro_batch, config.seed, shuffle=False)
+            whole = rdzv.Order.for_validation(len(validation), trainer.micro_batch, config.seed)
             self.validation_loader = self._loader(validation, whole)
 
     def start_loaders(self) -> None:

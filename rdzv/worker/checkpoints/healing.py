@@ -12,22 +12,22 @@ from rdzv.group.transfer import broadcast_tensors
 from rdzv.sync.modes import Mode
 from rdzv.worker.checkpoints.manager import Found
 from rdzv.worker.checkpoints.state import State
-from rdzv.worker.checkpoints.storage import Storage
 from rdzv.worker.cluster.base import Cluster
-from rdzv.worker.progress import Progress
+from rdzv.worker.outputs import RunOutputs
+from rdzv.worker.progress import RunProgress
 
 LARGE_GAP = 1e-3  # of the weights' norm; different GPUs stay far below it between two alignments
 
 
 class Healer:
-    def __init__(self, state: State, progress: Progress, storage: Storage, mode: Mode, cluster: Cluster) -> None:
+    def __init__(self, state: State, progress: RunProgress, outputs: RunOutputs, mode: Mode, cluster: Cluster) -> None:
         self._state = state
         self._progress = progress
-        self._storage = storage
+        self._outputs = outputs
         self._mode = mode
         self._cluster = cluster
-        self._checkpoints = storage.checkpoints
-        self._outbox = storage.outbox
+        self._checkpoints = outputs.checkpoints
+        self._outbox = outputs.outbox
         self.look_for_checkpoint()
 
     def look_for_checkpoint(self) -> None:
@@ -43,7 +43,7 @@ class Healer:
             self.look_for_checkpoint()
             return False
         self._progress.position = self.checkpoint.manifest.position
-        self._storage.saved = self._progress.position.order
+        self._outputs.saved = self._progress.position.order
         return True
 
     def align(self, group: Group, note: Any = None) -> list[Any]:

@@ -130,7 +130,7 @@ class CheckpointManager:
     def place_of(self, on_hub: bool) -> str:
         return "on the coordinator" if on_hub else f"in {self._wholes.folder}"
 
-    def save_only(self, part: Part) -> None:
+    def set_part(self, part: Part) -> None:
         """From now on, what is given to `save` is this part of the state."""
         self.finish_writing()
         self._part = part
@@ -250,6 +250,8 @@ class CheckpointManager:
                 directory.commit(scratch, manifest, keep=1 if save.part else self._keep)
             if save.part and not self._hub:
                 assemble(self._folder, manifest, self._keep)
+            elif not save.part and self._folder.parts.exists():  # from when the run had another `parallel` mode
+                self.discard_parts_up_to(manifest)
         except (OSError, DiskError) as error:
             save.trouble = f"{problem}: {getattr(error, 'strerror', None) or error}. {DISK_FIX}"
             return False

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from rdzv.base.console import warn
 from rdzv.base.errors import DiskError, RdzvError, Unreachable
 from rdzv.base.paths import RunFolder
+from rdzv.base.timeouts import timeouts
 from rdzv.client.hub import Hub
 from rdzv.formats.checkpoint_dir import CheckpointDir, best_of
 from rdzv.formats.manifest import Damaged, FileName, Manifest
 from rdzv.formats.tensor_file import Pieces, Read, read_file, read_pieces
 
 MOST_REFUSALS = 3  # in a row; the first may be for the half of an upload that a power cut spoiled
-METRICS_WAIT_SECONDS = 2
 
 
 class Upload:
@@ -113,7 +113,7 @@ class Uploader:
     def _send_all(self, backlog: Backlog) -> bool:
         stored = [(each.folder, manifest) for each in backlog.directories for manifest in _newest_and_best(each)]
         # A checkpoint that arrived before its metrics would leave a gap in the curve, if the nodes then died.
-        if not self._send_metrics(METRICS_WAIT_SECONDS):
+        if not self._send_metrics(timeouts.metrics_before_checkpoint):
             return False
         if backlog.from_memory:
             if not self._send(backlog.from_memory):

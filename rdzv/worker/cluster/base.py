@@ -62,7 +62,7 @@ class Cluster:
         """Whether the present group has been given up. Asked at every step; never waits."""
         return False
 
-    def could_do_better(self) -> bool:
+    def can_leave_relay(self) -> bool:
         """Whether a new group might do without the relay. Asked at every step; never waits."""
         return False
 

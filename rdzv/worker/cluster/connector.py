@@ -22,7 +22,7 @@ from rdzv.group.transports import Offer, Transports
 from rdzv.health.causes import causes
 from rdzv.health.hub_watch import HubWatch
 from rdzv.health.monitor import Monitor
-from rdzv.health.probe_server import Failure
+from rdzv.health.probe_server import ProbeFailure
 from rdzv.membership import decisions
 from rdzv.membership.generation_store import GenerationStore
 from rdzv.membership.records import Generation, Member
@@ -43,14 +43,14 @@ class Connected:
     members: list[Member]
     group: Group
     fastest: Callable[[], Group]  # not for a thread: two NCCL groups at work on one GPU can deadlock
-    could_do_better: Callable[[], bool] = _never  # whether this worker's reason for the relay has passed
+    can_leave_relay: Callable[[], bool] = _never  # whether this worker's reason for the relay has passed
 
 
-class _Ticket(BaseModel):
-    """What a worker brings to the roll call."""
+class _Introduction(BaseModel):
+    """What each worker tells the others before they connect."""
 
     offer: Offer
-    unreached: dict[str, Failure]
+    unreached: dict[str, ProbeFailure]
     gloo_failed: bool
 
 
@@ -90,10 +90,10 @@ class Connector:
         # Gloo's own connecting has a timeout, so first wait until everyone is ready for it.
         started = time.monotonic()
         keys = GenerationStore(session, generation, lambda: check_forming(time.monotonic() - started, is_direct=False))
-        own = self._ticket(members, keys.check)
-        tickets = [_Ticket.model_validate_json(each) for each in keys.exchange(own.model_dump_json())]
+        own = self._introduce(members, keys.check)
+        introductions = [_Introduction.model_validate_json(each) for each in keys.exchange(own.model_dump_json())]
         rank, nodes = generation.members.index(session.member.id), [member.node for member in members]
-        if obstacles := _obstacles(members, tickets):
+        if obstacles := _obstacles(members, introductions):
             why = "\n".join(map(str, obstacles))
             if not self._relay:
                 self._transports.announce(f"{why}\nUnder `make etcd`, its relay would let these nodes work together.")
@@ -102,11 +102,11 @@ class Connector:
             check(0, is_direct=False)
             relay = RelayGroup(self._relay.hub, generation.id, rank, nodes, partial(check, is_direct=False))
             return Connected(
-                generation, members, relay, partial(self._announced, relay, why), self._could_do_better(members, own)
+                generation, members, relay, partial(self._announced, relay, why), self._can_leave_relay(members, own)
             )
 
         address = addresses.address_among(session.member.address, [member.address for member in members])
-        store, offers = TorchStore(keys), [ticket.offer for ticket in tickets]
+        store, offers = TorchStore(keys), [each.offer for each in introductions]
         try:
             gloo = GlooGroup(store, rank, nodes, address, partial(check_forming, is_direct=True))
         except CannotConnect:
@@ -119,18 +119,18 @@ class Connector:
         if self._relay:
             self._relay.close()
 
-    def _ticket(self, members: Sequence[Member], check: Callable[[], None]) -> _Ticket:
+    def _introduce(self, members: Sequence[Member], check: Callable[[], None]) -> _Introduction:
         unreached = {} if mixed_systems(members) else self._monitor.unreached(members, check)
         if not self._relay:
             self._monitor.blame(unreached, "unreachable")
         failed = time.monotonic() < self._gloo_retry_at and self._gloo_failed_among <= {each.id for each in members}
-        return _Ticket(offer=self._transports.offer, unreached=unreached, gloo_failed=failed)
+        return _Introduction(offer=self._transports.offer, unreached=unreached, gloo_failed=failed)
 
     def _announced(self, relay: Group, why: str) -> Group:
         self._transports.announce(f"Using the relay on the coordinator, which is slower than a direct group: {why}")
         return relay
 
-    def _could_do_better(self, members: Sequence[Member], own: _Ticket) -> Callable[[], bool]:
+    def _can_leave_relay(self, members: Sequence[Member], own: _Introduction) -> Callable[[], bool]:
         def has_passed() -> bool:
             gloo_may_retry = not own.gloo_failed or time.monotonic() > self._gloo_retry_at
             return gloo_may_retry and all(map(self._monitor.answers, own.unreached))
@@ -146,11 +146,11 @@ class Connector:
         self._gloo_failures = min(self._gloo_failures + 1, 2)
 
 
-def _obstacles(members: Sequence[Member], tickets: Sequence[_Ticket]) -> list[Cause]:
+def _obstacles(members: Sequence[Member], introductions: Sequence[_Introduction]) -> list[Cause]:
     if mixed := mixed_systems(members):
         return [mixed]
-    found = causes(members, [ticket.unreached for ticket in tickets])
-    if not found and any(ticket.gloo_failed for ticket in tickets):
+    found = causes(members, [each.unreached for each in introductions])
+    if not found and any(each.gloo_failed for each in introductions):
         fix = "It will be tried again. If this lasts, let Python through each firewall on every port."
         return [Cause("Gloo could not connect the workers, though they reach each other", fix)]
     return found

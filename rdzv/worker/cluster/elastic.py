@@ -138,8 +138,8 @@ class ElasticCluster(Cluster):
     def was_dropped(self) -> bool:
         return self.has_ended() or bool(self._present and decisions.is_replaced(self._session.view, self._present))
 
-    def could_do_better(self) -> bool:
-        return self._connected is not None and self._connected.could_do_better()
+    def can_leave_relay(self) -> bool:
+        return self._connected is not None and self._connected.can_leave_relay()
 
     def is_ordered_to_leave(self) -> bool:
         return self._mirror.must_leave(self._launch.node)

@@ -47,7 +47,7 @@ class ShardedReducer(Reducer):
         return reports[:1] if self._same_samples else reports
 
     def own_weight(self, reports: Sequence[Report]) -> float:
-        """Whoever measured a sample, all have worked on it."""
+        """Every sample passes through every worker, so all get an equal share."""
         return self._weight(reports) / self.group.size
 
     def finish(self, reports: Sequence[Report]) -> None:

@@ -19,7 +19,7 @@ from rdzv.worker.checkpoints.state import State
 from rdzv.worker.settings import Settings
 
 
-class Storage:
+class RunOutputs:
     def __init__(self, folder: RunFolder, hub: Hub | None, identity: Identity, settings: Settings) -> None:
         try:
             folder.path.parent.mkdir(parents=True, exist_ok=True)
