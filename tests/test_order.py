@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rdzv import Loader, Order, RdzvError, Share
+from rdzv import Loader, Order, RdzvError
 from rdzv.sync.speed.balance import Pace, Share
 from train.schedules import Constant, Cosine
 
