@@ -50,6 +50,7 @@ def train_here(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)  # or pytest would count as the run's code
 
     def train(*overrides):
         monkeypatch.setattr(sys, "argv", ["main.py", *map(str, overrides)])

@@ -107,7 +107,8 @@ class Wine:
         self._add_random_numbers(self.folder / "prefix/drive_c/windows/system32/bcryptprimitives.dll")
         self.copy_project(self.project)
         install = [self.system / "python.exe", self.project / "scripts/install.py", "--no-dev"]
-        tools.run(*PIPED, *install, env=os.environ | self.environment)
+        # Linux shares the CPU out among sessions. In pytest's own, this would get little beside the other tests.
+        tools.run(*PIPED, *install, env=os.environ | self.environment, start_new_session=True)
         self._quietly("wineserver", "--wait")
 
     def _fetch_wheels(self, folder):
