@@ -1,7 +1,7 @@
 # Written for the make 3.81 that macOS ships.
 PYTHON ?= python3
 TORCH ?= auto
-JOBS ?= 3
+JOBS ?= 4
 BIN := .venv/bin
 INSTALLED := .venv/installed
 COORDINATOR := .venv/installed-coordinator
@@ -35,7 +35,7 @@ demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, a
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
 quick: $(INSTALLED) ## Run lint and the tests that start no training process (under 2 minutes)
-	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not slow"
+	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not slow" JOBS=3
 
 test: $(INSTALLED) ## Run lint and every test but those under Wine (under 12 minutes)
 	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not wine"
