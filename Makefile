@@ -34,7 +34,7 @@ doctor: $(COORDINATOR) ## Check this machine, the coordinator and who reaches wh
 demo: $(INSTALLED) ## Train on Fashion-MNIST with a coordinator and two nodes, all on this machine
 	@$(BIN)/python scripts/demo.py $(ARGS)
 
-quick: $(INSTALLED) ## Run lint and the tests that start no training process
+quick: $(INSTALLED) ## Run lint and the tests that are not marked slow
 	@$(MAKE) --no-print-directory --jobs=2 lint suite MARKS="not slow" JOBS=3
 
 test: $(INSTALLED) ## Run lint and every test but those under Wine

@@ -95,7 +95,7 @@ def test_a_stranger_can_read_and_write_nothing(lab, stranger, tmp_path):
 
 
 def test_a_man_in_the_middle_gains_nothing_and_never_hears_the_code(lab, serve_here, stranger, monkeypatch):
-    """It shows its own authority, passes the application on, and then characters by itself."""
+    """It shows its own authority, passes the application on, and then signs by itself."""
     serve_here()
     own, heard = certificates.new_authority(), []
     authority = certificates.certificate_in(own)

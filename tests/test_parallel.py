@@ -224,7 +224,7 @@ def test_the_example_in_the_docs_trains(train_here, mode):
     for content, name in re.findall(r"```(?:python|yaml)\n(# (\S+)\n.*?)```", pages, re.DOTALL):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(content)
-    command = shlex.split(re.search(r"^python train/main.py (.*(?:Divided|Sharded)Spirals.*)", pages, re.MULTILINE)[1])
+    command = shlex.split(re.search(r"^python train/main.py (.*ShardedSpirals.*)", pages, re.MULTILINE)[1])
     train_here(*command, f"parallel={mode}", "trainer.steps=20", "run=it")
     losses = [loss for _, loss in curves(Path("outputs/runs/it"))["train/loss"]]
     assert losses[-1] < losses[0]

@@ -1,41 +1,24 @@
 """The relay's operations, with the workers and the hub on threads. tests/test_networks.py trains through it."""
 
-import asyncio
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
-from aiohttp import web
 
-from rdzv.base.addresses import HUB_PORT_OFFSET, LOOPBACK, Endpoint
 from rdzv.base.errors import GenerationBroken
-from rdzv.base.threads import start_thread
-from rdzv.client.access import Access
-from rdzv.client.hub import Hub
 from rdzv.formats.relay_frames import ITEM_BYTES, PIECE_BYTES
 from rdzv.group.relay import RelayGroup
 from rdzv.group.transfer import broadcast_tensors
 from rdzv.server.hub import relay
-from rdzv.server.hub.app import HubServer
+from tests.in_process.hub import ThreadHub, client_at
 
 
 @pytest.fixture
 def hub(tmp_path):
-    loop, runner = asyncio.new_event_loop(), HubServer(tmp_path, None).runner()
-    thread = start_thread(loop.run_forever, "hub")
-
-    def run(coroutine):
-        asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
-
-    run(runner.setup())
-    run(web.TCPSite(runner, LOOPBACK, 0).start())
-    etcd = Endpoint(LOOPBACK, runner.addresses[0][1] - HUB_PORT_OFFSET)  # only says where the hub is
-    yield Hub(Access(endpoints=(etcd,)), etcd)
-    run(runner.cleanup())
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
+    with closing(ThreadHub(tmp_path)) as server:
+        yield client_at(server.port)
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ class MetricsOutbox:
         self._has_trained = False  # until then lines are held, so that a worker that is turned away leaves no run
         self.trouble: str | None = None
         current_console.get().listeners.append(self.add_line)
-        self._thread = start_thread(self._keep_delivering, "rdzv-outbox")
+        start_thread(self._keep_delivering, "rdzv-outbox")
 
     def add(self, tag: str, step: int, value: float | str) -> None:
         self._reached = step

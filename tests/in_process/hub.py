@@ -12,6 +12,11 @@ from rdzv.client.hub import Hub
 from rdzv.server.hub.app import HubServer
 
 
+def client_at(port):
+    etcd = Endpoint(LOOPBACK, port - HUB_PORT_OFFSET)  # only says where the hub is
+    return Hub(Access(endpoints=(etcd,)), etcd)
+
+
 class ThreadHub:
     def __init__(self, root):
         root.mkdir(parents=True, exist_ok=True)
@@ -56,8 +61,7 @@ class Route:
         self._is_open = True
         self._writers = set()
         self.listener = hub.call(asyncio.start_server(self._forward, LOOPBACK, 0))
-        etcd = Endpoint(LOOPBACK, self.listener.sockets[0].getsockname()[1] - HUB_PORT_OFFSET)
-        self.client = Hub(Access(endpoints=(etcd,)), etcd)
+        self.client = client_at(self.listener.sockets[0].getsockname()[1])
 
     def disconnect(self):
         self._hub.call(self.set_open(False))
