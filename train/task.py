@@ -46,6 +46,18 @@ class Hooks:
         """Equal on machines that have the same data. None: judge by some of the samples."""
         return None
 
+    def fixed_settings(self) -> Mapping[str, str]:
+        """What else shapes the result, such as the hash of a pretrained model. Nodes that differ in it are refused."""
+        return {}
+
+    def reloaded_weights(self, model: Any) -> Iterable[str]:
+        """Keys of the state_dict that `build_model` loads again. Checkpoints leave them out while unchanged."""
+        return ()
+
+    def weights_metadata(self) -> Mapping[str, str]:
+        """Texts to store with the weights, such as class names."""
+        return {}
+
     def report(self, model: Any) -> Mapping[str, str | float]:
         """Texts or numbers for TensorBoard, after each evaluation."""
         return {}

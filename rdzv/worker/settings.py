@@ -1,6 +1,6 @@
 """What a script tells its Replica."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +53,15 @@ class Settings:
     """How the workers combine their work."""
 
     sweep: SweepJob | None = None
+
+    reloaded_weights: Collection[str] = ()
+    """Keys of the model's `state_dict` that the script loads by itself at every start, such as a pretrained base's.
+
+    A checkpoint leaves each of them out for as long as it is what the script loaded.
+    """
+
+    weights_metadata: Mapping[str, str] = field(default_factory=dict)
+    """Stored as the metadata of the weights' safetensors file: what it takes to use them, such as class names."""
 
     directory: str | Path = "outputs"
     checkpoint_every_seconds: float = 60

@@ -1,6 +1,7 @@
 """`parallel=data`: every worker holds the whole model, and takes a share of each batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -26,7 +27,8 @@ class DataParallel(Strategy):
             weights, first_weights = read_weights(source, config.output_dir)
             load_weights(self.whole_model, weights, source)
         self._updater = Updater(setup, self.whole_model)
-        self._settings = run_settings(setup, first_weights)
+        reloaded = list(self.task.reloaded_weights(self.whole_model))
+        self._settings = replace(run_settings(setup, first_weights), reloaded_weights=reloaded)
 
     def make_worker(self) -> rdzv.Replica:
         self.setup.start_loaders()
