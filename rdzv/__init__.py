@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from rdzv.base.errors import Diverged, RdzvError
     from rdzv.base.failures import explain_errors
     from rdzv.base.text import guess_encoding, read_text
-    from rdzv.client.fetching import fetch_shared, fetch_weights
+    from rdzv.client.fetching import fetch_shared
+    from rdzv.client.weights import fetch_weights
     from rdzv.data.loader import Loader
     from rdzv.data.order import Order
     from rdzv.data.seeds import reseed
@@ -49,7 +50,7 @@ else:
         "download": "base.downloads",
         "explain_errors": "base.failures",
         "fetch_shared": "client.fetching",
-        "fetch_weights": "client.fetching",
+        "fetch_weights": "client.weights",
         "guess_encoding": "base.text",
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",

@@ -207,16 +207,22 @@ def export(
     run: Run,
     file: Annotated[Path, typer.Argument(help="FILE.safetensors")],
     directory: Directory = OUTPUTS,
+    best: Annotated[bool, typer.Option("--best", help="Those with the lowest validation loss.")] = False,
+    step: Annotated[int | None, typer.Option(help="Those of this step, if its checkpoint is still kept.")] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Fetch them from this coordinator, and not from --dir.")
+    ] = None,
 ) -> None:
-    """Write a run's newest weights, under the model's own names."""
+    """Write a run's weights, by default the newest, under the model's own names."""
     from rdzv.tools.control.furthest import furthest_step  # TensorBoard's formats would slow every command's start
 
     folder = RunFolder(directory.expanduser(), run)
-    manifest = export_weights(folder, file.expanduser())
-    step = manifest.position.step
-    of_steps = f" of {manifest.steps}" if step < (manifest.steps or 0) else ""
-    print(f"Wrote the weights of {run} at step {step}{of_steps} to {file}")
-    if (furthest := furthest_step(folder)) > step:
+    manifest = export_weights(folder, file.expanduser(), best, step, endpoint)
+    written = manifest.position.step
+    of_steps = f" of {manifest.steps}" if written < (manifest.steps or 0) else ""
+    print(f"Wrote the weights of {run} at step {written}{of_steps} to {file}")
+    is_newest_here = not (best or endpoint) and step is None
+    if is_newest_here and (furthest := furthest_step(folder)) > written:
         say(
             f"Warning: the run got further, to step {furthest}, but {directory} has no newer checkpoint. "
             "Its nodes may still be sending one: see `rdzv status`, and export again later."

@@ -8,15 +8,42 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     import torch.distributed as dist
 
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")  # forward, backward
+
+
+def copy_on_write(tensor: "torch.Tensor") -> "torch.Tensor":
+    """A clone that shares the tensor's memory until either is written to, through any view and also through `.data`.
+
+    Memory that torch does not own alone, such as numpy's, could be written behind its back. That is cloned at once.
+    """
+    import torch
+
+    is_plain = type(tensor) is torch.Tensor and (tensor.is_cpu or tensor.is_cuda)
+    if is_plain and tensor.untyped_storage().resizable() and not (tensor.is_cpu and tensor.is_shared()):
+        with suppress(RuntimeError):  # another allocator's memory
+            return torch._lazy_clone(tensor)
+    return tensor.clone()
+
+
+def is_unwritten(tensor: "torch.Tensor", clone: "torch.Tensor") -> bool:
+    """Whether a tensor and its `copy_on_write` are still the same memory. `data_ptr` would count as a write."""
+    import torch
+
+    def place(each: torch.Tensor) -> tuple[Any, ...]:
+        address = torch._C._data_address(each)  # type: ignore[attr-defined]
+        return address, each.storage_offset(), each.shape, each.stride(), each.dtype
+
+    return torch._C._is_cow_tensor(clone) and place(tensor) == place(clone)  # type: ignore[attr-defined]
 
 
 def replace_backend(name: str, create: Callable[[Any], Any]) -> None:

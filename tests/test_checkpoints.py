@@ -134,7 +134,7 @@ def test_a_snapshot_restores_everything_without_pickle(tmp_path):
     old[2].step()
     assert state_of(new).capture().fingerprint() != state_of(old).capture().fingerprint()
     state_of(old).capture().copied_to_host().write(tmp_path)
-    state_of(new).restore(Snapshot.read(tmp_path))
+    state_of(new).restore(Snapshot.read({path.name: path for path in tmp_path.iterdir()}, {}))
     assert state_of(new).capture().fingerprint() == state_of(old).capture().fingerprint()
     assert new[2].state_dict() == old[2].state_dict()
     torch.testing.assert_close(new[0].state_dict(), old[0].state_dict(), rtol=0, atol=0)

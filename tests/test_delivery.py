@@ -134,8 +134,8 @@ def test_a_state_in_memory_reads_as_the_files_that_it_would_have_made(tmp_path):
         size = sum(map(len, pieces))
         (tmp_path / name).write_bytes(b"".join(read_pieces(pieces, offset, 7) for offset in range(0, size, 7)))
     for copy in (
-        Snapshot.read(tmp_path),
-        Snapshot.from_files({name: (tmp_path / name).read_bytes() for name in files}),
+        Snapshot.read({name: tmp_path / name for name in files}, {}),
+        Snapshot.read({name: (tmp_path / name).read_bytes() for name in files}, {}),
     ):
         torch.testing.assert_close(dict(copy.tensors), tensors, rtol=0, atol=0)
         assert copy.tree == {"any": "tree"}
@@ -169,10 +169,10 @@ def test_an_error_in_reading_is_no_damage(train_here, monkeypatch, what):
     train_here(*job.but(steps=2).overrides(), "run=mine")
     read, errors = getattr(checkpoint_dir, what), [OSError(errno.EIO, "Input/output error")] * 4
 
-    def failing(path):
+    def failing(path, **options):
         if errors:
             raise errors.pop()
-        return read(path)
+        return read(path, **options)
 
     monkeypatch.setattr(checkpoint_dir, what, failing)
     monkeypatch.setattr(timeouts, "read_retries", (0, 0, 0))

@@ -63,7 +63,8 @@ def test_a_broken_upload_resumes_even_after_the_coordinator_restarts(connect, se
     assert sum(sent) == sum(file.size for file in manifest.files.values())
 
     (copy := tmp_path / "copy").mkdir()
-    connect().download("run", connect().newest("run"), copy)
+    for name in manifest.files:
+        connect().download("run", connect().newest("run"), copy / name)
     verify(copy, manifest)
 
 

@@ -56,7 +56,7 @@ def test_it_sums_every_type_copies_and_transfers(on_three):
             group.start_sum(tensor)
         group.start_transfer(mine, 2, 0)
         group.wait()
-        copied = broadcast_tensors(group, 1, {"x": terms} if group.rank == 1 else None)[0]["x"]
+        copied = broadcast_tensors(group, 1, {"x": terms} if group.rank == 1 else None)["x"]
         return sums, copied, group.gather(mine.item())
 
     for sums, copied, transferred in on_three(work):

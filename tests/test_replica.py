@@ -141,7 +141,11 @@ def test_groups_gather_long_values_and_send_any_tensor(tmp_path, monkeypatch):
     def work(rank):
         group = GlooGroup(dist.FileStore(str(tmp_path / "store"), 2), rank, ["x", "y"], "127.0.0.1", lambda _: None)
         gathered = group.gather("é" * 999 * rank)
-        results[rank] = gathered, broadcast_tensors(group, 1, tensors if rank else None, extra * rank)
+        results[rank] = (
+            gathered,
+            broadcast_tensors(group, 1, tensors if rank else None),
+            group.broadcast_value(extra * rank, 1),
+        )
         group.close()
 
     threads = [threading.Thread(target=work, args=[rank], daemon=True) for rank in range(2)]
@@ -149,7 +153,7 @@ def test_groups_gather_long_values_and_send_any_tensor(tmp_path, monkeypatch):
         thread.start()
     for thread in threads:
         thread.join(60)
-    gathered, (received, received_extra) = results[0]
+    gathered, received, received_extra = results[0]
     assert (gathered, received_extra) == (["", "é" * 999], extra)
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
 

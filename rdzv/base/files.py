@@ -17,16 +17,19 @@ from rdzv.base.timeouts import timeouts
 
 REMEMBERED_FROM_BYTES = 256 << 20
 
-_hashes: dict[tuple[int, ...], str] = {}
+_hashes: dict[tuple[str | int, ...], str] = {}
 
 
-def sha256_of(path: Path) -> str:
-    """A large file is read again only if it has changed: each regroup asks for a checkpoint of many gigabytes."""
+def sha256_of(path: Path, remember: bool = False) -> str:
+    """A large file is read again only if it has changed: each regroup asks for a checkpoint of many gigabytes.
+
+    With `remember`, that holds for a small file too.
+    """
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+        key = path.name, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
         found = _hashes.get(key) or hashlib.file_digest(file, "sha256").hexdigest()
-    if status.st_size >= REMEMBERED_FROM_BYTES:
+    if remember or status.st_size >= REMEMBERED_FROM_BYTES:
         _hashes[key] = found
     return found
 

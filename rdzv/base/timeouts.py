@@ -64,6 +64,7 @@ class Timeouts:
     # Disks and downloads
     read_retries: tuple[float, ...] = (0, 0.2, 1)  # a virus scanner may hold a file, or a drive be waking up
     abandoned_scratch: float = 3600
+    checkpoint_lock: float = 60  # for another process that shares the folder to finish its commit
     rename_retries: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2)  # on Windows, a virus scanner holds a new file
     cache_lock_notice: float = 5  # then a process says that it is waiting for another to fill the cache
     download: float = 30

@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from rdzv.base.cache import cache_entry
-from rdzv.base.console import Waiting, count, say
-from rdzv.base.errors import RdzvError, Unreachable
+from rdzv.base.console import Waiting, count
+from rdzv.base.errors import RdzvError
 from rdzv.base.files import sha256_of
 from rdzv.base.identity import digest
-from rdzv.base.paths import RunFolder, is_portable
+from rdzv.base.paths import is_portable
 from rdzv.client.access import patiently
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
 from rdzv.client.launch import Launch
 from rdzv.client.pairing.discovery import discover, given_access
-from rdzv.formats.checkpoint_dir import CheckpointDir
-from rdzv.formats.manifest import MODEL_FILE, Damaged, File
+from rdzv.formats.manifest import Damaged, File
 
 TRIES = 3
 
@@ -26,48 +25,23 @@ Result = TypeVar("Result")
 
 def fetch_shared(name: str) -> Path:
     """This machine's copy of a file or folder that `rdzv share` has offered on the coordinator."""
-    if not (hub := _hub()):
+    if not (hub := find_hub()):
         raise RdzvError(f"shared:{name} needs the hub of `make etcd`, which this etcd lacks. Copy the data to each PC.")
 
     def fetch() -> Path:
         return _into_cache(name, hub.shared(name), hub.download_shared) / name
 
-    return _retry_if_damaged(fetch)
+    return retry_if_damaged(fetch)
 
 
-def fetch_weights(run: str, directory: str | Path = "outputs") -> Path:
-    """A safetensors file with a run's newest weights: under torchrun the coordinator's, else this machine's if any."""
-    checkpoints = CheckpointDir(RunFolder(Path(directory), run).checkpoints, say)
-    local = checkpoints.newest_whole()
-
-    def fetch(hub: Hub) -> Path | None:
-        if not (manifest := hub.newest(run)):
-            return None
-        say(f"Taking the weights of {run} at step {manifest.position.step}, from the coordinator.")
-        files = {str(MODEL_FILE): manifest.files[MODEL_FILE]}
-        only_weights = manifest.model_copy(update={"files": files})
-        return _into_cache(run, files, lambda _, target: hub.download(run, only_weights, target.parent)) / MODEL_FILE
-
-    missing = f"Run {run} has no checkpoint in {directory} or on the coordinator. `rdzv runs` lists them."
-    try:
-        if (Launch.inherited() or not local) and (hub := _hub()) and (found := _retry_if_damaged(partial(fetch, hub))):
-            return found
-    except Unreachable as error:
-        raise RdzvError(f"Run {run} has no checkpoint in {directory}. {error}") from error
-    if not local:
-        raise RdzvError(missing)
-    say(f"Taking the weights of {run} at step {local.position.step}, from {checkpoints.folder}.")
-    return checkpoints.folder / local.name / MODEL_FILE
-
-
-def _hub() -> Hub | None:
-    """The hub of torchrun's coordinator or, without torchrun, of the one that this machine used last."""
-    launch = Launch.inherited()
-    etcd = Etcd(launch.access if launch else discover(given_access(None), may_ask=True))
+def find_hub(endpoint: str | None = None) -> Hub | None:
+    """By default that of torchrun's coordinator or, without torchrun, of the one that this machine used last."""
+    launch = None if endpoint else Launch.inherited()
+    etcd = Etcd(launch.access if launch else discover(given_access(endpoint), may_ask=True))
     return patiently(partial(Hub.beside, etcd)) if launch else Hub.beside(etcd)
 
 
-def _retry_if_damaged(fetch: Callable[[], Result]) -> Result:
+def retry_if_damaged(fetch: Callable[[], Result]) -> Result:
     """A file may change on the coordinator while it is on its way, or the hub may restart."""
     for _ in range(TRIES):
         try:
@@ -89,13 +63,13 @@ def _into_cache(label: str, files: Mapping[str, File], download: Callable[[File,
     def fill(unfinished: Path) -> None:
         for name, file in files.items():
             waiting.because(f"Fetching {label} from the coordinator: {count(len(files), 'file')}, {megabytes:,.1f} MB.")
-            _download_verified(file, unfinished, name, download)
+            download_verified(file, unfinished, name, download)
 
     content = digest({name: file.sha256 for name, file in files.items()}, 16)
     return cache_entry(f"shared/{content}", fill, label=label)
 
 
-def _download_verified(file: File, folder: Path, name: str, download: Callable[[File, Path], None]) -> None:
+def download_verified(file: File, folder: Path, name: str, download: Callable[[File, Path], None]) -> None:
     target = folder / name
     target.parent.mkdir(parents=True, exist_ok=True)
     download(file, target)

@@ -23,6 +23,7 @@ from rdzv.client.http_client import Stream, request_untrusted
 from rdzv.formats.hub_messages import (
     CHUNK_BYTES,
     LISTING,
+    MANIFESTS,
     MOST_UNPAIRED_BYTES,
     RUNS,
     SIZES,
@@ -33,7 +34,7 @@ from rdzv.formats.hub_messages import (
     Offer,
     StoredRun,
 )
-from rdzv.formats.manifest import Damaged, File, FileName, Manifest
+from rdzv.formats.manifest import Damaged, File, Manifest
 from rdzv.formats.metrics import Batch, local_clock
 from rdzv.formats.tensor_file import Read
 
@@ -100,32 +101,37 @@ class Hub:
             say(f"On the coordinator: {damage}")
         return Manifest.from_text(reply.manifest) if reply.manifest else None
 
-    def download(self, run: str, manifest: Manifest, folder: Path) -> None:
-        for name, file in manifest.files.items():
-            self._download(_run_path(run, f"checkpoints/{manifest.name}/{name}"), file.size, folder / name)
+    def manifests(self, run: str) -> list[Manifest]:
+        """Of the checkpoints that it keeps, newest first."""
+        texts = MANIFESTS.validate_json(self._request("GET", _run_path(run, "checkpoints")).data)
+        return [Manifest.from_text(text) for text in texts]
 
-    def read(self, run: str, manifest: Manifest, name: FileName, offset: int, size: int) -> bytes:
+    def download(self, run: str, manifest: Manifest, target: Path) -> None:
+        """The checkpoint's file that has the name of `target`."""
+        path = _run_path(run, f"checkpoints/{manifest.name}/{target.name}")
+        self._download(path, manifest.all_files[target.name].size, target)
+
+    def read(self, run: str, manifest: Manifest, name: str, offset: int, size: int) -> bytes:
         return self._read(_run_path(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
 
     def upload(
         self,
         run: str,
         manifest: Manifest,
-        read: Callable[[FileName, int, int], bytes],
+        read: Callable[[str, int, int], bytes],
         keep: int,
         hurry: Callable[[], bool],
     ) -> bool:
         """Send what the hub still lacks. False if another node is at it, so that we should ask again."""
         offer = Offer(manifest=manifest.to_text(), sender=self._sender, keep=keep)
+        files = manifest.all_files
         while (answer := Answer.model_validate_json(self._post(run, "offers", offer))).state == "send":
             for name, offset in answer.received.items():
-                if not self._send_file(run, name, offset, manifest.files[name].size, partial(read, name), hurry):
+                if not self._send_file(run, name, offset, files[name].size, partial(read, name), hurry):
                     break
         return answer.state == "done"
 
-    def _send_file(
-        self, run: str, name: FileName, offset: int, size: int, read: Read, hurry: Callable[[], bool]
-    ) -> bool:
+    def _send_file(self, run: str, name: str, offset: int, size: int, read: Read, hurry: Callable[[], bool]) -> bool:
         """False if the hub wants a new offer first."""
         chunk_bytes = SMALLEST_CHUNK_BYTES
         while offset < size:

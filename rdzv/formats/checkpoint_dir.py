@@ -1,4 +1,4 @@
-"""A run's checkpoints in one folder. Several processes may share it: every change is one rename."""
+"""A run's checkpoints in one folder. Several processes may share it: a checkpoint comes and goes in one rename."""
 
 import re
 import shutil
@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from rdzv.base.errors import DiskError
 from rdzv.base.files import flush_to_disk, rename, scratch_in, sha256_of
 from rdzv.base.timeouts import timeouts
-from rdzv.formats.manifest import MANIFEST, Damaged, Manifest
+from rdzv.formats.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, File, Manifest
+from rdzv.formats.unchanged_files import UnchangedFiles
 
 NAME_PATTERN = r"step-\d{8,}(?:-evaluated)?"
 
@@ -18,6 +21,7 @@ NAME_PATTERN = r"step-\d{8,}(?:-evaluated)?"
 class CheckpointDir:
     def __init__(self, folder: Path, report: Callable[[str], None]) -> None:
         self.folder = folder
+        self.unchanged = UnchangedFiles(folder)
         self._report = report
 
     def newest_whole(self) -> Manifest | None:
@@ -42,6 +46,11 @@ class CheckpointDir:
                     raise
         return found
 
+    def lacking(self, manifest: Manifest) -> dict[str, File]:
+        """The files that it takes to bring a checkpoint here."""
+        lone = {name: file for name, file in manifest.lone_files.items() if not self.unchanged.has(file)}
+        return lone | manifest.files
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         path = scratch_in(self.folder)
@@ -54,17 +63,25 @@ class CheckpointDir:
     def commit(self, scratch: Path, manifest: Manifest, keep: int) -> None:
         """Make the files in `scratch` a checkpoint. Older ones are removed only after that."""
         (scratch / MANIFEST).write_text(manifest.to_text(), encoding="utf-8")
-        for path in [*scratch.iterdir(), scratch]:
-            flush_to_disk(path)
-        target = self.folder / manifest.name
-        try:
-            if not target.exists():
-                rename(scratch, target)
-        except OSError:
-            if not target.exists():  # if it does, another node that shares this folder stored it first
-                raise
-        flush_to_disk(self.folder)
-        self._prune(keep)
+        for name in [MANIFEST, *manifest.all_files]:
+            flush_to_disk(locate(scratch, name))
+        if not (manifest.unchanged or self.unchanged.folder.exists()):
+            self._publish(scratch, manifest.name)
+            self._prune(keep)
+            return
+        # Without the lock, another process could prune a file just as this checkpoint comes to need it.
+        with FileLock(self.folder / ".lock", timeouts.checkpoint_lock):
+            self.unchanged.folder.mkdir(exist_ok=True)
+            for name in manifest.lone_files:
+                if (source := locate(scratch, name)).parent == scratch:
+                    rename(source, self.unchanged.folder / name)
+                else:
+                    source.stat()  # raises if it has been pruned
+            flush_to_disk(self.unchanged.folder)
+            self._publish(scratch, manifest.name)
+            released = {name for each in self._prune(keep) for name in each.lone_files}
+            with suppress(OSError):  # while a manifest cannot be read, any file may be needed
+                self.unchanged.prune(self._needed_files(), released)
 
     def remove(self, manifests: list[Manifest]) -> None:
         for manifest in manifests:
@@ -72,6 +89,25 @@ class CheckpointDir:
             with suppress(OSError):
                 (self.folder / manifest.name).rename(trash)
                 shutil.rmtree(trash)
+
+    def _publish(self, scratch: Path, name: str) -> None:
+        flush_to_disk(scratch)
+        target = self.folder / name
+        try:
+            if not target.exists():
+                rename(scratch, target)
+        except OSError:
+            if not target.exists():  # if it does, another node that shares this folder stored it first
+                raise
+        flush_to_disk(self.folder)
+
+    def _needed_files(self) -> set[str]:
+        """Those of every checkpoint folder here, also one that was set aside or that the user has renamed."""
+        needed: set[str] = set()
+        for path in self.folder.iterdir():
+            with suppress(Damaged, FileNotFoundError, NotADirectoryError):
+                needed |= Manifest.from_text((path / MANIFEST).read_bytes()).lone_files.keys()
+        return needed
 
     def _paths(self) -> list[Path]:
         try:
@@ -89,14 +125,16 @@ class CheckpointDir:
             with suppress(OSError):
                 rename(path, aside)
 
-    def _prune(self, keep: int) -> None:
+    def _prune(self, keep: int) -> list[Manifest]:
         manifests = self.manifests()
         best = best_of(manifests)
-        self.remove([manifest for manifest in manifests[keep:] if manifest is not best])
+        pruned = [manifest for manifest in manifests[keep:] if manifest is not best]
+        self.remove(pruned)
         for leftover in self.folder.glob(".partial-*"):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > timeouts.abandoned_scratch:
                     shutil.rmtree(leftover)
+        return pruned
 
 
 def best_of(manifests: list[Manifest]) -> Manifest | None:
@@ -105,13 +143,21 @@ def best_of(manifests: list[Manifest]) -> Manifest | None:
     return min(records, key=lambda each: each.position.best_loss or 0, default=None)
 
 
+def locate(folder: Path, name: str) -> Path:
+    """A file of the checkpoint in `folder`. An unchanged tensor's is in that folder only until the commit."""
+    own = folder / name
+    is_own = name in (MODEL_FILE, STATE_FILE, MANIFEST) or own.exists()
+    return own if is_own else UnchangedFiles(folder.parent).folder / name
+
+
 def verify(folder: Path, manifest: Manifest) -> None:
     """Only wrong or missing bytes are damage. A read error may be temporary, so it stays an `OSError`."""
-    for name, expected in manifest.files.items():
+    for name, expected in manifest.all_files.items():
+        path = locate(folder, name)
         try:
-            if (size := (folder / name).stat().st_size) != expected.size:
+            if (size := path.stat().st_size) != expected.size:
                 raise Damaged(f"{name} has {size} bytes of {expected.size}")
-            if sha256_of(folder / name) != expected.sha256:
+            if sha256_of(path, remember=name not in manifest.files) != expected.sha256:
                 raise Damaged(f"{name} was altered")
         except FileNotFoundError as error:
             raise Damaged(f"{name} is missing") from error

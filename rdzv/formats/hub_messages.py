@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from rdzv.formats.manifest import File, FileName
+from rdzv.formats.manifest import File
 
 CHUNK_BYTES = 4 << 20
 MOST_UNPAIRED_BYTES = 4096  # in a message to or from a machine that is not paired
@@ -47,17 +47,18 @@ class Newest(BaseModel):
 
 
 class Offer(BaseModel):
-    manifest: str = Field(max_length=1 << 20)
+    manifest: str = Field(max_length=12 << 20)
     sender: str = Field(max_length=64)
     keep: int = Field(ge=1)
 
 
 class Answer(BaseModel):
     state: Literal["done", "busy", "send"]  # busy: another node is sending
-    received: dict[FileName, int] = {}
+    received: dict[str, int] = {}  # how many bytes have arrived of each file that is still wanted
 
 
 MOST_SHARED_FILES = 200_000
 RUNS: TypeAdapter[list[StoredRun]] = TypeAdapter(list[StoredRun])
+MANIFESTS: TypeAdapter[list[str]] = TypeAdapter(list[str])
 SIZES: TypeAdapter[dict[str, int]] = TypeAdapter(dict[str, int])
 LISTING: TypeAdapter[dict[str, File]] = TypeAdapter(dict[str, File])  # by path, with the shared name as its first part

@@ -4,7 +4,7 @@ import hashlib
 import json
 from math import isfinite
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -13,12 +13,12 @@ from rdzv.base.files import sha256_of
 from rdzv.base.identity import Identity, digest
 from rdzv.formats.tensor_file import Pieces
 
-WHOLE_FORMAT, PART_FORMAT = 1, 2
-FORMAT_VERSION = PART_FORMAT  # the newest that can be read
+WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT = 1, 2, 3  # a manifest has the lowest that can say what it holds
+FORMAT_VERSION = SHARING_FORMAT  # the newest that can be read
 MANIFEST = "manifest.json"
-FileName = Literal["model.safetensors", "state.safetensors"]
-MODEL_FILE: FileName = "model.safetensors"
-STATE_FILE: FileName = "state.safetensors"
+MODEL = "model"  # the name of the model in the state, and so the start of its tensors' paths
+MODEL_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
+FILE_PATTERN = r"(?:model|state|[0-9a-f]{64})\.safetensors"
 
 
 class Damaged(Exception):
@@ -53,7 +53,17 @@ class File(BaseModel, frozen=True):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-def describe_files(folder: Path) -> dict[FileName, File]:
+class Unchanged(File, frozen=True):
+    """The file of a tensor that several checkpoints share."""
+
+    checksum: str | None = None  # of the tensor; one that was joined from shards has none
+
+
+def lone_name(file: File) -> str:
+    return f"{file.sha256}.safetensors"
+
+
+def describe_files(folder: Path) -> dict[str, File]:
     paths = {name: folder / name for name in (MODEL_FILE, STATE_FILE)}
     return {name: File(size=path.stat().st_size, sha256=sha256_of(path)) for name, path in paths.items()}
 
@@ -76,13 +86,15 @@ class Part(BaseModel, frozen=True):
 class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     position: Position
     identity: Identity
-    files: dict[FileName, File]
+    files: dict[str, File]
     part: Part | None = None
+    unchanged: dict[str, Unchanged] = {}  # by the tensor's path
+    reloaded: dict[str, str] = {}  # by path, the checksums of the tensors that are not stored
 
     @field_validator("files")
     @classmethod
-    def _lists_every_file(cls, files: dict[FileName, File]) -> dict[FileName, File]:
-        if files.keys() != set(get_args(FileName)):
+    def _lists_every_file(cls, files: dict[str, File]) -> dict[str, File]:
+        if files.keys() != {MODEL_FILE, STATE_FILE}:
             raise ValueError("a file is not listed")
         return files
 
@@ -92,14 +104,23 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
         return f"step-{self.position.step:08d}{suffix}"
 
     @property
+    def lone_files(self) -> dict[str, File]:
+        """Those of the unchanged tensors, by file name."""
+        return {lone_name(file): file for file in self.unchanged.values()}
+
+    @property
+    def all_files(self) -> dict[str, File]:
+        return self.lone_files | self.files
+
+    @property
     def steps(self) -> int | None:
         """The number of steps that the run was set to when this was saved."""
         steps = self.identity.adjustable.get("steps", "")
         return int(steps) if steps.isdecimal() else None
 
     def to_text(self) -> str:
-        content = self.model_dump(exclude=None if self.part else {"part"})
-        version = PART_FORMAT if self.part else WHOLE_FORMAT
+        content = self.model_dump(exclude={key for key in ("part", "unchanged", "reloaded") if not getattr(self, key)})
+        version = SHARING_FORMAT if self.unchanged or self.reloaded else PART_FORMAT if self.part else WHOLE_FORMAT
         return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
 
     @staticmethod

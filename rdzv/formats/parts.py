@@ -4,25 +4,45 @@ import json
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock
 
 from rdzv.base.console import say
 from rdzv.base.paths import RunFolder
 from rdzv.base.timeouts import timeouts
-from rdzv.formats.checkpoint_dir import CheckpointDir
-from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, Damaged, Manifest, Part, describe_files
-from rdzv.formats.tensor_file import Entry, header_for, read_file, read_header
+from rdzv.formats.checkpoint_dir import CheckpointDir, locate
+from rdzv.formats.manifest import (
+    MANIFEST,
+    MODEL,
+    MODEL_FILE,
+    STATE_FILE,
+    Damaged,
+    Manifest,
+    Part,
+    Unchanged,
+    describe_files,
+    lone_name,
+)
+from rdzv.formats.tensor_file import (
+    LONE_TENSOR,
+    Entry,
+    Read,
+    aligned_order,
+    blocks_at,
+    header_for,
+    read_file,
+    read_header,
+    read_path,
+)
+from rdzv.formats.unchanged_files import UnchangedFiles
 
-COPY_BYTES = 4 << 20
-
-_Piece = tuple[BinaryIO, Entry]
+_Piece = tuple[Read, Entry]
 
 
 def part_dir(folder: RunFolder, part: Part) -> CheckpointDir:
@@ -45,13 +65,13 @@ def assemble(folder: RunFolder, manifest: Manifest, keep: int) -> bool:
         checkpoints = CheckpointDir(folder.checkpoints, say)
         with checkpoints.scratch() as scratch:
             try:
-                _join(sources, scratch)
+                unchanged = _join(sources, scratch, checkpoints.unchanged)
             except FileNotFoundError:  # a newer part has just taken the place of one
                 return False
             except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
                 raise Damaged(f"the parts of {manifest.name} do not fit together") from error
-            whole = manifest.model_copy(update={"part": None, "files": describe_files(scratch)})
-            checkpoints.commit(scratch, whole, keep)
+            changes = {"part": None, "files": describe_files(scratch), "unchanged": unchanged}
+            checkpoints.commit(scratch, manifest.model_copy(update=changes), keep)
     discard_parts(folder, manifest, except_team=part.team)
     return True
 
@@ -65,33 +85,46 @@ def discard_parts(folder: RunFolder, whole: Manifest, except_team: str = "") -> 
         for parts in part_dirs(folder):
             parts.remove([each for each in parts.manifests() if each.position.order <= whole.position.order])
             if not parts.manifests() and parts.folder.name.partition("-")[0] != except_team:
-                _remove_unless_in_use(parts.folder)
+                _remove_unless_in_use(parts)
 
 
-def _remove_unless_in_use(folder: Path) -> None:
+def _remove_unless_in_use(parts: CheckpointDir) -> None:
     with suppress(OSError):
-        if time.time() - folder.stat().st_mtime > timeouts.abandoned_scratch:
-            shutil.rmtree(folder)
-        else:
-            folder.rmdir()  # fails if a part is arriving in it
+        is_arriving = any(path.is_dir() and path != parts.unchanged.folder for path in parts.folder.iterdir())
+        if not is_arriving or time.time() - parts.folder.stat().st_mtime > timeouts.abandoned_scratch:
+            shutil.rmtree(parts.folder)
 
 
-def _join(sources: Sequence[Path], target: Path) -> None:
+def _join(sources: Sequence[Path], target: Path, store: UnchangedFiles) -> dict[str, Unchanged]:
+    """Gives the tensors that are unchanged in every part, which go to `store`."""
     with ExitStack() as opened:
-        pieces: dict[str, dict[str, list[_Piece]]] = {MODEL_FILE: defaultdict(list), STATE_FILE: defaultdict(list)}
-        contents = []
+        pieces: dict[str, list[_Piece]] = defaultdict(list)
+        changed: set[str] = set()
+        contents, metadata = [], {}
         for source in sources:
-            for name, found in pieces.items():
-                file = opened.enter_context((source / name).open("rb"))
-                entries, metadata = read_header(partial(read_file, file))
+            for name, prefix in ((MODEL_FILE, f"{MODEL}/"), (STATE_FILE, "")):
+                read = partial(read_file, opened.enter_context((source / name).open("rb")))
+                entries, metadata[name] = read_header(read)
                 for key, entry in entries.items():
-                    found[key].append((file, entry))
-            contents.append(json.loads(metadata["tree"]))
+                    pieces[prefix + key].append((read, entry))
+                    changed.add(prefix + key)
+            for path, file in Manifest.from_text((source / MANIFEST).read_bytes()).unchanged.items():
+                read = partial(read_path, locate(source, lone_name(file)))
+                pieces[path].append((read, read_header(read)[0][LONE_TENSOR]))
+            contents.append(json.loads(metadata[STATE_FILE]["tree"]))
         shard_dims = {path: dim for content in contents for path, dim in content["cuts"].items()}
         tree = {name: reduce(_merged, [each["whole"][name] for each in contents]) for name in contents[0]["whole"]}
-        model_dims = {path.removeprefix("model/"): dim for path, dim in shard_dims.items() if path.startswith("model/")}
-        _write(target / MODEL_FILE, pieces[MODEL_FILE], model_dims, {"format": "pt"})
-        _write(target / STATE_FILE, pieces[STATE_FILE], shard_dims, {"tree": json.dumps(tree)})
+
+        def joined(paths: Mapping[str, str], metadata: Mapping[str, str]) -> Iterator[bytes]:
+            return _file_of({key: (pieces[path], shard_dims.get(path)) for key, path in paths.items()}, metadata)
+
+        weights = {path.removeprefix(f"{MODEL}/"): path for path in changed if path.startswith(f"{MODEL}/")}
+        rest = {path: path for path in changed - set(weights.values())}
+        with (target / MODEL_FILE).open("wb") as model_file, (target / STATE_FILE).open("wb") as state_file:
+            model_file.writelines(joined(weights, metadata[MODEL_FILE]))
+            state_file.writelines(joined(rest, {"tree": json.dumps(tree)}))
+        stored = {path: store.add(joined({LONE_TENSOR: path}, {})) for path in sorted(pieces.keys() - changed)}
+        return {path: Unchanged(**file.model_dump()) for path, file in stored.items()}
 
 
 def _merged(first: Any, second: Any) -> Any:
@@ -106,21 +139,17 @@ def _merged(first: Any, second: Any) -> Any:
     return first
 
 
-def _write(path: Path, pieces: Mapping[str, list[_Piece]], dims: Mapping[str, int], metadata: dict[str, str]) -> None:
-    """`dims` has the dimension of each sharded tensor. Any other is taken from the first worker that holds it."""
-    used = {key: found if key in dims else found[:1] for key, found in pieces.items()}
-    wholes = {key: _whole([entry for _, entry in found], dims.get(key)) for key, found in used.items()}
-    # The widest types first, so that each tensor is aligned.
-    order = sorted(wholes, key=lambda key: (-(wholes[key].size // max(1, prod(wholes[key].shape))), key))
-    with path.open("wb") as target:
-        target.write(header_for({key: wholes[key] for key in order}, metadata))
-        for key in order:
-            rows = prod(wholes[key].shape[: dims.get(key, 0)]) if wholes[key].size else 0
-            for row in range(rows):
-                for file, entry in used[key]:
-                    first, end = (entry.offset + at * (entry.size // rows) for at in (row, row + 1))
-                    for offset in range(first, end, COPY_BYTES):
-                        target.write(read_file(file, offset, min(COPY_BYTES, end - offset)))
+def _file_of(tensors: Mapping[str, tuple[list[_Piece], int | None]], metadata: Mapping[str, str]) -> Iterator[bytes]:
+    """Each tensor comes with the dimension of its shards. One without is taken from the first worker that holds it."""
+    used = {key: (pieces[:1] if dim is None else pieces, dim) for key, (pieces, dim) in tensors.items()}
+    wholes = aligned_order({key: _whole([entry for _, entry in pieces], dim) for key, (pieces, dim) in used.items()})
+    yield header_for(wholes, metadata)
+    for key, whole in wholes.items():
+        pieces, dim = used[key]
+        rows = prod(whole.shape[: dim or 0]) if whole.size else 0
+        for row in range(rows):
+            for read, entry in pieces:
+                yield from blocks_at(read, entry.offset + row * (entry.size // rows), entry.size // rows)
 
 
 def _whole(entries: Sequence[Entry], dim: int | None) -> Entry:

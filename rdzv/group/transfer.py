@@ -1,11 +1,11 @@
 """Sending named tensors from one worker to the others, as bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from itertools import accumulate
-from typing import Any
 
 import torch
 
+from rdzv.formats.tensor_bytes import bytes_of
 from rdzv.group.base import Group
 
 PIECE_BYTES = 32 << 20  # limits the sender's extra memory, on its device and pinned
@@ -27,6 +27,16 @@ class PackedTensors:
             piece = self._pack(first, end) if group.rank == source else self._received()[first:end]
             group.plain.start_broadcast(piece, source)
 
+    def start_to(self, group: Group, source: int, target: int, first: int, most_bytes: int) -> None:
+        end = min(self.size, first + most_bytes)
+        if group.rank == source:
+            piece = self._pack(first, end)
+        elif group.rank == target:
+            piece = self._received()[first:end]
+        else:
+            piece = torch.empty(end - first, dtype=torch.uint8, device="cpu")  # only its size counts
+        group.plain.start_transfer(piece, source, target)
+
     def open(self) -> dict[str, torch.Tensor]:
         return {
             name: self._received()[at : at + like.nbytes].view(like.dtype).view(like.shape)
@@ -46,25 +56,41 @@ class PackedTensors:
         piece = torch.zeros(end - start, dtype=torch.uint8, device=device)
         for at, tensor in inside:
             first, last = max(at, start), min(at + tensor.nbytes, end)
-            content = tensor.detach().contiguous().view(-1).view(torch.uint8)
-            piece[first - start : last - start].copy_(content[first - at : last - at])
+            piece[first - start : last - start].copy_(bytes_of(tensor.detach(), first - at, last - at))
         return piece
 
 
 def broadcast_tensors(
-    group: Group, source: int, tensors: Mapping[str, torch.Tensor] | None, extra: Any = None
-) -> tuple[dict[str, torch.Tensor], Any]:
-    """Returns the source's tensors and its JSON `extra`. The other workers pass None.
+    group: Group, source: int, tensors: Mapping[str, torch.Tensor] | None, target: int | None = None
+) -> dict[str, torch.Tensor]:
+    """Returns the source's tensors. The other workers pass None. With a `target`, only that one receives any.
 
     They receive into new memory, so a fault in the middle leaves their state as it was.
     """
-    header = None
-    if tensors is not None:
-        header = [[(name, str(t.dtype).removeprefix("torch."), t.shape) for name, t in tensors.items()], extra]
-    layout, extra = group.broadcast_value(header, source)
+    layout = [(name, str(t.dtype).removeprefix("torch."), t.shape) for name, t in (tensors or {}).items()]
+    layout = group.broadcast_value(layout, source)
     shapes = {name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for name, dtype, shape in layout}
     packed = PackedTensors(shapes if tensors is None else tensors)
     for first in range(0, packed.size, PIECE_BYTES):
-        packed.start(group, source, first, PIECE_BYTES)
+        if target is None:
+            packed.start(group, source, first, PIECE_BYTES)
+        else:
+            packed.start_to(group, source, target, first, PIECE_BYTES)
         group.wait()
-    return (packed.open() if tensors is None else dict(tensors)), extra
+    if tensors is not None:
+        return dict(tensors)
+    return packed.open() if target in (None, group.rank) else {}
+
+
+def send_to_each(
+    group: Group, source: int, tensors: Mapping[str, torch.Tensor], wanted: Sequence[Set[str]]
+) -> dict[str, torch.Tensor]:
+    """Give each worker those of the source's `tensors` that it wants, and no others. `wanted` is by rank."""
+    others = [rank for rank in range(group.size) if rank != source]
+    by_all = set.intersection(*(set(wanted[rank]) for rank in others))
+    received: dict[str, torch.Tensor] = {}
+    for target, names in [(None, by_all), *((rank, wanted[rank] - by_all) for rank in others)]:
+        if names:
+            own = {name: tensors[name] for name in sorted(names)} if group.rank == source else None
+            received |= broadcast_tensors(group, source, own, target)
+    return received

@@ -1,14 +1,17 @@
 """Buffers that a forward pass changes, such as BatchNorm's. As under DDP, every worker takes one worker's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from rdzv import torch_private
 from rdzv.base.devices import read_numbers
 from rdzv.group.base import Group
 from rdzv.group.transfer import PackedTensors, broadcast_tensors
+
+COPY_ON_WRITE_FROM_BYTES = 1 << 20
 
 
 class _Guess(NamedTuple):
@@ -17,10 +20,14 @@ class _Guess(NamedTuple):
 
 
 class BufferBackup:
-    """The model's buffers as they were when the step began, so that a failed step can be undone."""
+    """The model's buffers as they were when the step began, so that a failed step can be undone.
 
-    def __init__(self, model: nn.Module) -> None:
+    A large one is copied only once something writes to it, so a constant one costs neither time nor memory.
+    """
+
+    def __init__(self, model: nn.Module, first_shapes: Mapping[str, torch.Size]) -> None:
         self._model = model
+        self._first_shapes = first_shapes
         # Sparse ones, such as a graph's edges, are taken to be constant. Meta ones are on another worker.
         dense = {name for name, each in model.named_buffers() if each.layout == torch.strided and not each.is_meta}
         self.names = sorted(dense & model.state_dict().keys()) if dense else []
@@ -30,17 +37,28 @@ class BufferBackup:
         return {name: self._model.get_buffer(name) for name in self.names}
 
     def remember(self) -> None:
-        self.before = {name: buffer.detach().clone() for name, buffer in self.live().items()}
+        self.before = {}  # freed first
+        self.before = {name: self._copy(name, buffer.detach()) for name, buffer in self.live().items()}
+
+    def maybe_changed(self) -> dict[str, torch.Tensor]:
+        """The earlier values of all but those that nothing has written to."""
+        now = self.live()
+        return {name: then for name, then in self.before.items() if not torch_private.is_unwritten(now[name], then)}
 
     def roll_back(self) -> None:
-        self.assign(self.before)
+        self.assign(self.maybe_changed())
+
+    def _copy(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
+        # torch fails on a `resize_` that grows a tensor with a pending copy, so one that has grown is copied at once.
+        is_steady = buffer.nbytes >= COPY_ON_WRITE_FROM_BYTES and buffer.shape == self._first_shapes.get(name)
+        return torch_private.copy_on_write(buffer) if is_steady else buffer.clone()
 
     @torch.no_grad()
     def assign(self, values: dict[str, torch.Tensor]) -> None:
         for name, value in values.items():
             buffer = self._model.get_buffer(name)
             if buffer.shape != value.shape:
-                buffer.resize_(value.shape)
+                buffer.data = buffer.new_empty(value.shape)
             buffer.copy_(value)
 
 
@@ -60,8 +78,12 @@ class BufferSync:
             return "0", False
         now, before = self._backup.live(), self._backup.before
         alike = {name: now[name].shape == then.shape for name, then in before.items()}
-        differ = [(now[name] != then).any() if alike[name] else torch.tensor(True) for name, then in before.items()]
-        mask = sum(differs << index for index, differs in enumerate(read_numbers(differ)))
+        differ = {
+            name: (now[name] != then).any() if alike[name] else torch.tensor(True)
+            for name, then in self._backup.maybe_changed().items()
+        }
+        differs = dict(zip(differ, read_numbers(list(differ.values())), strict=True))
+        mask = sum(differs.get(name, False) << index for index, name in enumerate(self._names))
         if self._guess:
             names = [self._names[index] for index in sorted(self._guess.indices)]
             self._packed = PackedTensors({name: (now if alike[name] else before)[name] for name in names})
@@ -82,7 +104,7 @@ class BufferSync:
             now = self._backup.live()
             own = {name: now[name] for index, name in enumerate(self._names) if index in changed}
             source = busiest
-            values, _ = broadcast_tensors(self._group, source, own if self._group.rank == source else None)
+            values = broadcast_tensors(self._group, source, own if self._group.rank == source else None)
         if self._group.rank != source:
             self._backup.assign(values)
         self._guess = _Guess(busiest, changed | (guess.indices if guess else frozenset()))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rdzv.base.console import Waiting, warn, worker_name
@@ -35,6 +36,7 @@ class RunOutputs:
             folder, hub, identity, settings.checkpoint_keep, self.outbox.wait_until_delivered
         )
         self.saved = Position().order
+        self._weights_metadata = settings.weights_metadata
         self._every_seconds = settings.checkpoint_every_seconds
         self._saved_at = time.monotonic()
         self._leave_by: float | None = None
@@ -47,7 +49,7 @@ class RunOutputs:
         if position.order > self.saved:
             if state.has_nan():
                 raise diverged(f"The weights turned NaN at step {position.step}.")
-            self.checkpoints.save(state.capture(), position)
+            self.checkpoints.save(replace(state.capture(), weights_metadata=self._weights_metadata), position)
             self.saved, self._saved_at = position.order, time.monotonic()
 
     def deliver_before_leaving(self, is_hurried: Callable[[], bool], has_crashed: bool = False) -> bool:

@@ -78,6 +78,7 @@ class Replica(Worker):
         return self.steps_done
 
     def _look_for_checkpoint(self) -> None:
+        self._outputs.checkpoints.history.begin(self._state.capture(), self._settings.reloaded_weights)
         self._healer = Healer(self._state, self._progress, self._outputs, self._mode, self._cluster)
 
     def _save_before_leaving(self, error: BaseException | None) -> int:

@@ -71,3 +71,6 @@ class Settings:
         for name in ("steps", "evaluate_every", "checkpoint_keep"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise RdzvError(f"Settings.{name} is {value}, but must be at least 1.")
+        for key, value in self.weights_metadata.items():
+            if not (isinstance(key, str) and isinstance(value, str)):
+                raise RdzvError(f"weights_metadata holds only texts, but has {key!r}: {value!r}. Use json.dumps.")

@@ -121,6 +121,7 @@ class Team(Worker):
         shards = self._shards = Shards(state)
         shards.capture()  # what cannot be saved is better found now than after an hour
         self._load(shards)
+        self._checkpoints.history.observe(shards.capture(), self.steps_done)
         self._reducer = ShardedReducer(
             shards,
             self._present,
@@ -234,7 +235,7 @@ class Team(Worker):
             place = self._checkpoints.place_of(on_hub=self._cluster.hub is not None)
             say(f"Resuming from step {self.steps_done}, with the checkpoint {place}.")
             try:
-                shards.read_from(partial(self._checkpoints.read, checkpoint))
+                shards.read_from(checkpoint, partial(self._checkpoints.read, checkpoint))
             except Damaged as damage:
                 raise GenerationBroken(str(damage)) from damage
             self._checkpoints.warn_of_changed_code(checkpoint)

@@ -1,14 +1,16 @@
 """Judges a run by what it left in its folder. It knows nothing of the faults."""
 
 from collections import defaultdict
+from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from rdzv.formats.checkpoint_dir import CheckpointDir
+from rdzv.formats.checkpoint_dir import CheckpointDir, locate
+from rdzv.formats.weights_file import weights_file
 
 
 def curves(run_folder):
@@ -25,7 +27,7 @@ def curves(run_folder):
 def newest(run_folder):
     manifest = CheckpointDir(run_folder / "checkpoints", pytest.fail).newest_whole()
     assert manifest, f"no checkpoint in {run_folder}"
-    return manifest, load_file(run_folder / "checkpoints" / manifest.name / "model.safetensors")
+    return manifest, load(b"".join(weights_file(manifest, partial(locate, run_folder / "checkpoints" / manifest.name))))
 
 
 def check_weights(run_folder, job):

@@ -22,12 +22,12 @@ class DataParallel(Strategy):
         config = setup.config
         torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
         self.whole_model = self.hardware.place(self.task.build_model())
+        reloaded = list(self.task.reloaded_weights(self.whole_model))
         first_weights = None
         if source := config.trainer.init_from:
             weights, first_weights = read_weights(source, config.output_dir)
-            load_weights(self.whole_model, weights, source)
+            load_weights(self.whole_model, weights, source, reloaded)
         self._updater = Updater(setup, self.whole_model)
-        reloaded = list(self.task.reloaded_weights(self.whole_model))
         self._settings = replace(run_settings(setup, first_weights), reloaded_weights=reloaded)
 
     def make_worker(self) -> rdzv.Replica:

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import cast, get_args
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -19,9 +18,9 @@ from rdzv.base.console import say, warn
 from rdzv.base.errors import DISK_FIX, DiskError, RdzvError
 from rdzv.base.paths import RunFolder
 from rdzv.base.versions import versions
-from rdzv.formats.checkpoint_dir import NAME_PATTERN, CheckpointDir
+from rdzv.formats.checkpoint_dir import NAME_PATTERN, CheckpointDir, locate
 from rdzv.formats.hub_messages import CHUNK_BYTES, MOST_UNPAIRED_BYTES, Application, HubInfo, Newest, Offer
-from rdzv.formats.manifest import Damaged, FileName
+from rdzv.formats.manifest import FILE_PATTERN, Damaged
 from rdzv.formats.metrics import Batch, local_clock, stamped
 from rdzv.formats.recorder import Recorder
 from rdzv.formats.relay_frames import PIECE_BYTES
@@ -37,7 +36,7 @@ ZEROS_SECONDS = 2
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _RELAY = r"/v1/relay/{room:[0-9a-f]{1,32}}/{size:[0-9]{1,4}}/{rank:[0-9]{1,4}}"
-_FILE = "{file:" + "|".join(get_args(FileName)).replace(".", r"\.") + "}"
+_FILE = "{file:" + FILE_PATTERN + "}"
 
 
 class _Run:
@@ -74,6 +73,7 @@ class HubServer:
                 *RunRoutes(root, self._reached, self._forget).routes,
                 *SharedRoutes(root).routes,
                 web.get("/v1/runs/{run}/newest", self._newest),
+                web.get("/v1/runs/{run}/checkpoints", self._manifests),
                 web.get("/v1/runs/{run}/checkpoints/{name:" + NAME_PATTERN + "}/" + _FILE, self._download),
                 web.post("/v1/runs/{run}/offers", self._offer),
                 web.put("/v1/runs/{run}/incoming/{sender}/" + _FILE, self._chunk),
@@ -171,9 +171,13 @@ class HubServer:
             say(line)
         return web.json_response(Newest(manifest=manifest.to_text() if manifest else None, damage=damage).model_dump())
 
+    async def _manifests(self, request: web.Request) -> web.Response:
+        manifests = await asyncio.to_thread(CheckpointDir(self._folder(request).checkpoints, say).manifests)
+        return web.json_response([each.to_text() for each in manifests])
+
     async def _download(self, request: web.Request) -> web.FileResponse:
         info = request.match_info
-        return web.FileResponse(self._folder(request).checkpoints / info["name"] / info["file"])
+        return web.FileResponse(locate(self._folder(request).checkpoints / info["name"], info["file"]))
 
     async def _offer(self, request: web.Request) -> web.Response:
         offer = Offer.model_validate_json(await request.read())
@@ -181,7 +185,7 @@ class HubServer:
         return web.json_response(answer.model_dump())
 
     async def _chunk(self, request: web.Request) -> web.Response:
-        sender, name = request.match_info["sender"], cast(FileName, request.match_info["file"])
+        sender, name = request.match_info["sender"], request.match_info["file"]
         offset, chunk = int(request.query.get("offset", "")), await request.read()
         taken = await asyncio.to_thread(self._run(request).uploads.append, sender, name, offset, chunk)
         return web.Response(status=204 if taken else 409)

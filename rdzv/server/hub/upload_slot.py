@@ -13,7 +13,7 @@ from rdzv.base.identity import compare, digest, listing
 from rdzv.base.timeouts import timeouts
 from rdzv.formats.checkpoint_dir import CheckpointDir, best_of, verify
 from rdzv.formats.hub_messages import Answer
-from rdzv.formats.manifest import Damaged, FileName, Manifest
+from rdzv.formats.manifest import Damaged, File, Manifest
 
 
 class UploadSlot:
@@ -22,6 +22,7 @@ class UploadSlot:
         self._checkpoints = checkpoints
         self._lock = threading.Lock()
         self._claim: tuple[str, Manifest] | None = None
+        self._wanted: dict[str, File] = {}  # of the claim
         self._last_heard = 0.0
 
     def consider(self, manifest: Manifest, sender: str, keep: int) -> Answer:
@@ -34,16 +35,14 @@ class UploadSlot:
             if not self._claim or self._claim[0] != sender:  # offers alone must not keep the others out
                 self._last_heard = time.monotonic()
             self._claim = sender, manifest
-            folder = self._folder_for(manifest)
-            for other in set(self._checkpoints.folder.glob(".incoming-*")) - {folder}:
-                shutil.rmtree(other)
-            folder.mkdir(parents=True, exist_ok=True)
-            received = {name: _size(folder / name) for name in manifest.files}
-            missing = sum(file.size - received[name] for name, file in manifest.files.items())
+            folder = self._prepare_folder(manifest)
+            self._wanted = self._checkpoints.lacking(manifest)
+            received = {name: _size(folder / name) for name in self._wanted}
+            missing = sum(file.size - received[name] for name, file in self._wanted.items())
             if missing > shutil.disk_usage(folder).free:
                 self._claim = None
                 raise OSError(errno.ENOSPC, f"a checkpoint needs {ceil(missing / 10**6):,} MB free")
-            if any(received[name] < file.size for name, file in manifest.files.items()):
+            if any(received[name] < file.size for name, file in self._wanted.items()):
                 return Answer(state="send", received=received)
             try:
                 verify(folder, manifest)
@@ -57,16 +56,15 @@ class UploadSlot:
             self._on_arrival(manifest)
             return Answer(state="done")
 
-    def append(self, sender: str, name: FileName, offset: int, chunk: bytes) -> bool:
+    def append(self, sender: str, name: str, offset: int, chunk: bytes) -> bool:
         """False if the sender is out of turn or out of step, and must offer again."""
         with self._lock:
-            if self._claim is None or self._claim[0] != sender:
+            if self._claim is None or self._claim[0] != sender or name not in self._wanted:
                 return False
-            manifest = self._claim[1]
-            path = self._folder_for(manifest) / name
+            path = self._folder_for(self._claim[1]) / name
             if offset != _size(path):
                 return False
-            if offset + len(chunk) > manifest.files[name].size:
+            if offset + len(chunk) > self._wanted[name].size:
                 raise Damaged(f"{name} is longer than its manifest says")
             with path.open("ab") as file:
                 file.write(chunk)
@@ -82,6 +80,16 @@ class UploadSlot:
         if any(each.name == manifest.name for each in have):
             return False
         return manifest.position.order > have[0].position.order or best_of([*have, manifest]) is manifest
+
+    def _prepare_folder(self, manifest: Manifest) -> Path:
+        """It takes over what has arrived of its unchanged tensors for an earlier checkpoint."""
+        folder = self._folder_for(manifest)
+        folder.mkdir(parents=True, exist_ok=True)
+        for other in set(self._checkpoints.folder.glob(".incoming-*")) - {folder}:
+            for name in manifest.lone_files.keys() & {path.name for path in other.iterdir()}:
+                (other / name).replace(folder / name)
+            shutil.rmtree(other)
+        return folder
 
     def _folder_for(self, manifest: Manifest) -> Path:
         # Named for the content, so that any node with the same bytes can finish what another began.

@@ -7,8 +7,8 @@ from rdzv.base.console import say
 from rdzv.base.paths import RunFolder
 from rdzv.formats.checkpoint_dir import CheckpointDir
 from rdzv.formats.hub_messages import Answer, Offer
-from rdzv.formats.manifest import FileName, Manifest
-from rdzv.formats.parts import assemble, part_dir
+from rdzv.formats.manifest import Manifest
+from rdzv.formats.parts import assemble, discard_parts, part_dir
 from rdzv.server.hub.upload_slot import UploadSlot
 
 
@@ -31,9 +31,11 @@ class UploadReceiver:
         answer = self._pass_on(slot, manifest, offer.sender, keep=1)
         if answer.state == "done" and assemble(self._folder, manifest, offer.keep):
             self._log_arrival(manifest)
+            if manifest.position.step == manifest.steps:  # no further part will need the team's unchanged shards
+                discard_parts(self._folder, manifest)
         return answer
 
-    def append(self, sender: str, name: FileName, offset: int, chunk: bytes) -> bool:
+    def append(self, sender: str, name: str, offset: int, chunk: bytes) -> bool:
         slot = self._senders.get(sender)
         return slot is not None and slot.append(sender, name, offset, chunk)
 

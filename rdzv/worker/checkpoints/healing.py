@@ -1,14 +1,15 @@
 """Bringing a group's replicas to one state. The highest step wins, be it in a worker or in a checkpoint."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from rdzv.base.console import say
-from rdzv.formats.manifest import Damaged, Position
-from rdzv.formats.snapshot import MODEL, Snapshot
+from rdzv.formats.manifest import MODEL, Damaged, Position
+from rdzv.formats.snapshot import Snapshot
 from rdzv.group.base import Group
-from rdzv.group.transfer import broadcast_tensors
+from rdzv.group.transfer import send_to_each
 from rdzv.sync.modes import Mode
 from rdzv.worker.checkpoints.manager import Found
 from rdzv.worker.checkpoints.state import State
@@ -31,18 +32,18 @@ class Healer:
         self.look_for_checkpoint()
 
     def look_for_checkpoint(self) -> None:
-        self.checkpoint: Found | None = self._checkpoints.find()
+        self.checkpoint: Found | None = self._checkpoints.find(self._state.capture())
 
     def load_checkpoint(self) -> bool:
         """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
         assert self.checkpoint is not None
         try:
-            self._state.restore(self._checkpoints.load(self.checkpoint))
+            snapshot = self._checkpoints.load(self.checkpoint, self._state.capture())
         except Damaged as damage:
             say(f"Cannot use checkpoint {self.checkpoint.manifest.name}: {damage}. Looking for another.")
             self.look_for_checkpoint()
             return False
-        self._progress.position = self.checkpoint.manifest.position
+        self._restore(snapshot, self.checkpoint.manifest.position)
         self._outputs.saved = self._progress.position.order
         return True
 
@@ -52,9 +53,10 @@ class Healer:
         has_looked_again = False
         while True:
             found = self.checkpoint
+            compared = self._state.capture(with_optimizers=not self._mode.trains_copies)
             mine = {
                 "order": self._progress.position.order,
-                "bits": self._fingerprint() if group.size > 1 else "",
+                "bits": compared.fingerprint() if group.size > 1 else "",
                 "merged_at": self._mode.merged_at,
                 "note": note,
                 "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
@@ -75,7 +77,8 @@ class Healer:
         states = [(each["order"], each["bits"]) for each in everyone]
         if any(state != states[source] for state in states):
             missed_a_merge = self._mode.merged_at != everyone[source]["merged_at"]
-            self._heal(group, source, states[group.rank] != states[source], missed_a_merge)
+            own = self._state.capture() if self._mode.trains_copies else compared
+            self._heal(group, source, own, states[group.rank] != states[source], missed_a_merge)
         return [each["note"] for each in everyone]
 
     def _take_over(self) -> None:
@@ -89,36 +92,41 @@ class Healer:
     def _step_found(self) -> int:
         return self.checkpoint.manifest.position.step if self.checkpoint else 0
 
-    def _fingerprint(self) -> str:
-        return self._state.capture(with_optimizers=not self._mode.trains_copies).fingerprint()
+    def _restore(self, snapshot: Snapshot, position: Position) -> None:
+        self._state.restore(snapshot)
+        self._progress.position = position
+        self._checkpoints.history.observe(self._state.capture(), position.step)
 
-    def _heal(self, group: Group, source: int, is_needed_here: bool, missed_a_merge: bool) -> None:
-        own = self._state.capture()
-        if group.rank == source:
-            extra = [own.tree, self._progress.position.model_dump(), self._outbox.undelivered()]
-            broadcast_tensors(group, source, own.tensors, extra)
-            return
-        tensors, (tree, position, points) = broadcast_tensors(group, source, None)
+    def _heal(self, group: Group, source: int, own: Snapshot, is_needed_here: bool, missed_a_merge: bool) -> None:
+        """The source lists its tensors' checksums, and each worker asks for the tensors that it lacks."""
+        offer = [own.checksums, own.tree, self._progress.position.model_dump(), self._outbox.undelivered()]
+        checksums, tree, position, points = group.broadcast_value(offer if group.rank == source else None, source)
+        held = own.matching(checksums)
+        lacking = sum(1 << index for index, path in enumerate(checksums) if is_needed_here and path not in held)
+        masks = [int(mask, 16) for mask in group.gather(f"{lacking:x}")]
+        wanted = [{path for index, path in enumerate(checksums) if mask >> index & 1} for mask in masks]
+        received = send_to_each(group, source, own.tensors, wanted)
         if not is_needed_here:
             return
-        theirs, ahead = Snapshot(tensors, tree), Position.model_validate(position)
+        ahead = Position.model_validate(position)
         if ahead.step > self._progress.position.step:
             say(f"Caught up with the others at step {ahead.step}.")
             self._outbox.adopt([tuple(point) for point in points])
-        elif ahead.step > 0 and not missed_a_merge and (gap := _gap(own, theirs)) > LARGE_GAP:
+        elif ahead.step > 0 and not missed_a_merge and (gap := _gap(own, received)) > LARGE_GAP:
             say(
                 f"Warning: at step {ahead.step} this worker's weights were {gap:.1%} away from the others', and "
                 "have been replaced. That is more than rounding: check its GPU, and code that changes weights."
             )
-        self._state.restore(theirs)
-        self._progress.position = ahead
+        self._restore(Snapshot(held | received, tree), ahead)
 
 
-def _gap(own: Snapshot, theirs: Snapshot) -> float:
+def _gap(own: Snapshot, theirs: Mapping[str, torch.Tensor]) -> float:
+    """Among the weights that differ."""
     difference = size = 0.0
-    for path, tensor in theirs.tensors.items():
+    for path, tensor in theirs.items():
         mine = own.tensors.get(path)
-        if path.startswith(f"{MODEL}/") and tensor.is_floating_point() and mine is not None:
-            difference += float(torch.dist(mine.cpu().float(), tensor.float()).nan_to_num(torch.inf)) ** 2
+        is_alike = mine is not None and mine.shape == tensor.shape
+        if path.startswith(f"{MODEL}/") and tensor.is_floating_point() and is_alike:
+            difference += float(torch.dist(own.tensors[path].cpu().float(), tensor.float()).nan_to_num(torch.inf)) ** 2
             size += float(tensor.float().norm()) ** 2
     return float((difference / size) ** 0.5) if size else 0.0

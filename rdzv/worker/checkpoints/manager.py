@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 
 from rdzv.base.console import say, warn
 from rdzv.base.errors import DISK_FIX, DiskError, RdzvError
@@ -18,13 +19,26 @@ from rdzv.base.paths import RunFolder
 from rdzv.base.threads import start_thread
 from rdzv.client.access import patiently
 from rdzv.client.hub import Hub
-from rdzv.formats.checkpoint_dir import CheckpointDir, verify
+from rdzv.formats.checkpoint_dir import CheckpointDir, locate, verify
 from rdzv.formats.hub_messages import CHUNK_BYTES
-from rdzv.formats.manifest import Damaged, File, FileName, Manifest, Part, Position, describe_files, describe_pieces
+from rdzv.formats.manifest import (
+    Damaged,
+    File,
+    Manifest,
+    Part,
+    Position,
+    Unchanged,
+    describe_files,
+    describe_pieces,
+    lone_name,
+)
 from rdzv.formats.parts import assemble, discard_parts, part_dir, part_dirs
 from rdzv.formats.snapshot import Snapshot
 from rdzv.worker.checkpoints.retrying import Retrying
+from rdzv.worker.checkpoints.unchanged import TensorHistory, already_held, write_missing_files
 from rdzv.worker.checkpoints.upload import Backlog, Upload, Uploader
+
+NO_STATE = Snapshot({}, {})
 
 
 @dataclass(frozen=True)
@@ -35,21 +49,32 @@ class Found:
 
 @dataclass
 class _Save:
-    """A copy of the state in host memory. It is kept until this disk or the coordinator has it."""
+    """A copy in host memory of what has changed. It is kept until this disk or the coordinator has it."""
 
     snapshot: Snapshot
     position: Position
     identity: Identity
     part: Part | None
+    unchanged: dict[str, Unchanged]
+    reloaded: dict[str, str]
+    directory: CheckpointDir
     trouble: str | None = None  # why it is not on this disk
 
-    def manifest(self, files: dict[FileName, File]) -> Manifest:
-        return Manifest(position=self.position, identity=self.identity, files=files, part=self.part)
+    def manifest(self, files: dict[str, File]) -> Manifest:
+        return Manifest(
+            position=self.position,
+            identity=self.identity,
+            files=files,
+            part=self.part,
+            unchanged=self.unchanged,
+            reloaded=self.reloaded,
+        )
 
     @cached_property
     def upload(self) -> Upload:
         files = self.snapshot.as_files()
-        return Upload.from_memory(self.manifest({name: describe_pieces(each) for name, each in files.items()}), files)
+        manifest = self.manifest({name: describe_pieces(each) for name, each in files.items()})
+        return Upload.from_memory(manifest, self.directory.folder / manifest.name, files)
 
 
 class CheckpointManager:
@@ -69,6 +94,7 @@ class CheckpointManager:
         self._identity = identity
         self._keep = keep
         self._send_metrics = send_metrics
+        self.history = TensorHistory()
         self._writer: threading.Thread | None = None
         self._lock = threading.Lock()
         self._unwritten: _Save | None = None  # the newest save, if the disk refused it
@@ -78,10 +104,16 @@ class CheckpointManager:
         self._uploader = Uploader(hub, folder, keep, send_metrics, self._after_chunk) if hub else None
         self._delivery = Retrying(self._try_to_deliver, self._uploader.close if self._uploader else lambda: None)
 
-    def find(self) -> Found | None:
-        """The newest whole checkpoint, here or on the coordinator. Refuses one of a run with other settings."""
+    def find(self, live: Snapshot = NO_STATE) -> Found | None:
+        """The newest whole checkpoint, here or on the coordinator. Refuses one of a run with other settings.
+
+        All checkpoints may share a damaged file, so that is first written again, if the `live` state has its tensor.
+        """
         on_hub = self._newest_on_hub()
         try:
+            with suppress(OSError):
+                for manifest in self._wholes.manifests():
+                    write_missing_files(manifest, live, self._wholes.unchanged)
             here = self._newest_here()
         except DiskError as error:
             if not on_hub:
@@ -97,27 +129,35 @@ class CheckpointManager:
         found = self._newest_on_hub() if self._hub else self._newest_here()
         return self._of_this_run(found).manifest if found else None
 
-    def load(self, found: Found) -> Snapshot:
-        """Raises `Damaged` if the checkpoint is no longer there, or no longer whole."""
-        manifest = found.manifest
+    def load(self, found: Found, live: Snapshot) -> Snapshot:
+        """What `live` has already is taken from there. Raises `Damaged` if the checkpoint is gone, or not whole."""
+        manifest, folder = found.manifest, self._wholes.folder / found.manifest.name
+        held = already_held(manifest, live)
+
+        def read_with(get: Callable[[str], Path | bytes]) -> Snapshot:
+            lone = {path: get(lone_name(file)) for path, file in manifest.unchanged.items() if path not in held}
+            stored = Snapshot.read({name: get(name) for name in manifest.files}, lone)
+            return Snapshot({**stored.tensors, **held}, stored.tree)
+
         try:
             if found.on_hub:
-                self._download(manifest)
-            snapshot = Snapshot.read(self._wholes.folder / manifest.name)
+                self._download(manifest, live)
+            snapshot = read_with(partial(locate, folder))
         except OSError as error:
             if not found.on_hub:
                 raise Damaged(str(error)) from error
             warn(f"Cannot keep the checkpoint in {self._wholes.folder}: {error.strerror or error}. {DISK_FIX}")
-            snapshot = Snapshot.from_files({name: self._read_into_memory(manifest, name) for name in manifest.files})
+            snapshot = read_with(partial(self._read_into_memory, manifest))
+        self.history.adopt(manifest)
         self.warn_of_changed_code(manifest)
         return snapshot
 
-    def read(self, whole: Manifest, name: FileName, offset: int, size: int) -> bytes:
+    def read(self, whole: Manifest, name: str, offset: int, size: int) -> bytes:
         """Some bytes of a shared checkpoint. Raises `Damaged` if it is no longer there."""
         if self._hub:
             return patiently(partial(self._hub.read, self._folder.name, whole, name, offset, size))
         try:
-            with (self._wholes.folder / whole.name / name).open("rb") as file:
+            with locate(self._wholes.folder / whole.name, name).open("rb") as file:
                 file.seek(offset)
                 return file.read(size)
         except OSError as error:
@@ -136,13 +176,17 @@ class CheckpointManager:
         self._part = part
 
     def save(self, snapshot: Snapshot, position: Position) -> None:
-        """Returns once the state is copied to host memory."""
+        """Returns once what has changed is copied to host memory, and the rest is on disk."""
         self.finish_writing()  # one copy at a time bounds the memory
         with self._lock:
             if self._unwritten:
                 self._write_failure = self._unwritten.trouble  # it stands if the copy fails
                 self._unwritten = None
-        save = _Save(snapshot.copied_to_host(), position, self._identity, self._part)
+        directory = self._directory_for(self._part)
+        unchanged = self.history.store_unchanged(snapshot, position.step, directory.unchanged)
+        reloaded = self.history.still_reloaded(snapshot)
+        changed = snapshot.copied_to_host(leave_out=unchanged.keys() | reloaded.keys())
+        save = _Save(changed, position, self._identity, self._part, unchanged, reloaded, directory)
         self._writer = start_thread(partial(self._write_behind, save), "rdzv-save", daemon=False)
 
     def discard_parts_up_to(self, whole: Manifest) -> None:
@@ -210,17 +254,19 @@ class CheckpointManager:
             )
         return found
 
-    def _download(self, manifest: Manifest) -> None:
+    def _download(self, manifest: Manifest, live: Snapshot) -> None:
         assert self._hub
+        write_missing_files(manifest, live, self._wholes.unchanged)
         with self._wholes.scratch() as scratch:
-            patiently(partial(self._hub.download, self._folder.name, manifest, scratch))
+            for name in self._wholes.lacking(manifest):
+                patiently(partial(self._hub.download, self._folder.name, manifest, scratch / name))
             verify(scratch, manifest)
             self._wholes.commit(scratch, manifest, self._keep)
 
-    def _read_into_memory(self, manifest: Manifest, name: FileName) -> bytes:
-        offsets = range(0, manifest.files[name].size, CHUNK_BYTES)
-        content = b"".join(self.read(manifest, name, offset, CHUNK_BYTES) for offset in offsets)
-        if describe_pieces([memoryview(content)]) != manifest.files[name]:
+    def _read_into_memory(self, manifest: Manifest, name: str) -> bytes:
+        file = manifest.all_files[name]
+        content = b"".join(self.read(manifest, name, at, CHUNK_BYTES) for at in range(0, file.size, CHUNK_BYTES))
+        if describe_pieces([memoryview(content)]).sha256 != file.sha256:
             raise Damaged(f"{name} was altered")
         return content
 
@@ -241,7 +287,7 @@ class CheckpointManager:
 
     def _write(self, save: _Save) -> bool:
         """False if it is worth another try."""
-        directory = self._directory_for(save.part)
+        directory = save.directory
         problem = f"Could not save step {save.position.step} in {directory.folder}"
         try:
             with directory.scratch() as scratch:

@@ -12,9 +12,9 @@ from torch import nn
 
 from rdzv.base.devices import read_numbers
 from rdzv.base.errors import RdzvError
-from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, FileName
-from rdzv.formats.snapshot import MODEL, Snapshot
-from rdzv.formats.tensor_file import Entry, Read, header_for, read_header
+from rdzv.formats.manifest import MODEL, MODEL_FILE, STATE_FILE, Manifest, lone_name
+from rdzv.formats.snapshot import Snapshot
+from rdzv.formats.tensor_file import LONE_TENSOR, Entry, Read, header_for, read_header
 from rdzv.worker.checkpoints.state import State
 
 READ_BYTES = 4 << 20
@@ -34,10 +34,15 @@ class Shards(State):
         cuts = {path: dim for path, tensor in held.items() if (dim := shard_dim(tensor)) is not None}
         return Snapshot({path: local(tensor) for path, tensor in held.items()}, {"whole": whole.tree, "cuts": cuts})
 
-    def read_from(self, read: Callable[[FileName, int, int], bytes]) -> None:
+    def read_from(self, manifest: Manifest, read: Callable[[str, int, int], bytes]) -> None:
         """Take this worker's part from a whole checkpoint."""
+        if manifest.reloaded:
+            raise RdzvError(
+                "This run's checkpoints leave out its pretrained weights, which a sharded model cannot load by itself. "
+                "Go on with the whole model on each worker, or start a new run under another name."
+            )
         live = {f"{MODEL}/{name}": value for name, value in self.model.state_dict().items() if torch.is_tensor(value)}
-        stored = _Stored(read, live, {name: parameter for parameter, name in self.names.items()})
+        stored = _Stored(manifest, read, live, {name: parameter for parameter, name in self.names.items()})
         self.restore(Snapshot(stored, stored.tree))
 
 
@@ -62,7 +67,8 @@ class _Stored(Mapping[str, torch.Tensor]):
 
     def __init__(
         self,
-        read: Callable[[FileName, int, int], bytes],
+        manifest: Manifest,
+        read: Callable[[str, int, int], bytes],
         live: Mapping[str, torch.Tensor],
         parameters: Mapping[str, nn.Parameter],
     ) -> None:
@@ -73,6 +79,9 @@ class _Stored(Mapping[str, torch.Tensor]):
             entries, metadata = read_header(file := partial(read, name))
             self._entries |= {prefix + key: (file, entry) for key, entry in entries.items()}
         self.tree = json.loads(metadata["tree"])
+        for path, stored in manifest.unchanged.items():
+            file = partial(read, lone_name(stored))
+            self._entries[path] = file, read_header(file)[0][LONE_TENSOR]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)

@@ -1,16 +1,19 @@
 """A worker's model, optimizer and other objects, captured as a `Snapshot` and restored from one."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from rdzv.base.devices import read_numbers
 from rdzv.base.errors import RdzvError
-from rdzv.formats.snapshot import MODEL, Snapshot, Stateful, decode, encode
+from rdzv.formats.manifest import MODEL
+from rdzv.formats.snapshot import Snapshot, Stateful
+from rdzv.formats.state_tree import decode, encode
+from rdzv.worker.checkpoints.module_state import load_module
+from rdzv.worker.checkpoints.optimizer_state import capture_optimizer, load_optimizer
 
-KERNEL_CHOICES = ("fused", "foreach", "capturable")  # an optimizer's options that belong to the machine
+REQUIRES_GRAD = "rdzv.requires_grad"  # in the tree: the parameters that were frozen or thawed since the start
 
 
 class State:
@@ -30,6 +33,8 @@ class State:
             if isinstance(part, nn.Module)
             for name, parameter in part.named_parameters()
         }
+        self.first_buffer_shapes = {name: buffer.shape for name, buffer in model.named_buffers()}
+        self._first_requires_grad = {parameter: parameter.requires_grad for parameter in self.names}
 
     @property
     def device(self) -> torch.device:
@@ -49,73 +54,26 @@ class State:
         tensors: dict[str, torch.Tensor] = {}
         tree = {}
         for name, part in self._parts.items():
-            content = part.state_dict()
-            if isinstance(part, torch.optim.Optimizer):
-                if not with_optimizers:
-                    continue
-                content = _by_name(content, self._names_in(part))
-            tree[name] = encode(content, name, tensors)
+            if not isinstance(part, torch.optim.Optimizer):
+                tree[name] = encode(part.state_dict(), name, tensors)
+            elif with_optimizers:
+                tree[name] = encode(capture_optimizer(part, self.names), name, tensors)
+        flags = self._first_requires_grad
+        if flipped := {self.names[each]: not first for each, first in flags.items() if each.requires_grad != first}:
+            tree[REQUIRES_GRAD] = encode(flipped, REQUIRES_GRAD, tensors)
         return Snapshot(tensors, tree)
 
     def restore(self, snapshot: Snapshot) -> None:
-        if snapshot.tree.keys() != self._parts.keys():
-            raise RdzvError(f"The saved state holds {sorted(snapshot.tree)}, but this run has {sorted(self._parts)}.")
+        if (saved := snapshot.tree.keys() - {REQUIRES_GRAD}) != self._parts.keys():
+            raise RdzvError(f"The saved state holds {sorted(saved)}, but this run has {sorted(self._parts)}.")
+        flipped = decode(snapshot.tree.get(REQUIRES_GRAD, {}), {}, copy=False)
+        for parameter, name in self.names.items():
+            parameter.requires_grad_(flipped.get(name, parameter.requires_grad))
         for name, part in self._parts.items():
             content = decode(snapshot.tree[name], snapshot.tensors, copy=not isinstance(part, nn.Module))
             if isinstance(part, torch.optim.Optimizer):
-                content = _by_number(content, self._names_in(part))
-                for group, own_group in zip(content["param_groups"], part.param_groups, strict=False):
-                    group |= {key: own_group[key] for key in KERNEL_CHOICES if key in own_group}
+                load_optimizer(part, content, self.names)
             elif isinstance(part, nn.Module):
-                # A module's own state_dict carries its version; without that, loading takes ours for an old one.
-                own = part.state_dict()
-                own.clear()
-                own.update(content)
-                content = own
-            part.load_state_dict(content)
-            if isinstance(part, torch.optim.Optimizer):
-                _lay_out_like_parameters(part)
-
-    def _names_in(self, optimizer: torch.optim.Optimizer) -> list[str]:
-        try:
-            return [self.names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-        except KeyError:
-            raise RdzvError(
-                "The optimizer has a parameter that is in no module of the Replica's state. Add its module."
-            ) from None
-
-
-def _by_name(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    """torch numbers an optimizer's parameters. Names also hold when the model is laid out another way."""
-    return {
-        "state": {names[number]: state for number, state in sorted(content["state"].items())},
-        "param_groups": [
-            {key: value for key, value in group.items() if key not in KERNEL_CHOICES}
-            | {"params": [names[number] for number in group["params"]]}
-            for group in content["param_groups"]
-        ],
-    }
-
-
-def _by_number(content: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
-    if [name for group in content["param_groups"] for name in group["params"]] != names:
-        raise RdzvError(
-            "The optimizer's parameters, or their groups, differ from those in the checkpoint. "
-            "Undo that change, or start a new run under another name."
-        )
-    numbers = {name: number for number, name in enumerate(names)}
-    return {
-        "state": {numbers[name]: state for name, state in content["state"].items()},
-        "param_groups": [
-            {**group, "params": [numbers[n] for n in group["params"]]} for group in content["param_groups"]
-        ],
-    }
-
-
-def _lay_out_like_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Tensors are stored contiguous, but a fused kernel walks a channels-last parameter and its state side by side."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items():
-            is_alike = torch.is_tensor(value) and value.layout == torch.strided and value.shape == parameter.shape
-            if is_alike and value.stride() != parameter.stride():
-                state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+                load_module(part, content)
+            else:
+                part.load_state_dict(content)

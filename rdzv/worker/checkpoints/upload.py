@@ -11,37 +11,48 @@ from rdzv.base.errors import DiskError, RdzvError, Unreachable
 from rdzv.base.paths import RunFolder
 from rdzv.base.timeouts import timeouts
 from rdzv.client.hub import Hub
-from rdzv.formats.checkpoint_dir import CheckpointDir, best_of
-from rdzv.formats.manifest import Damaged, FileName, Manifest
-from rdzv.formats.tensor_file import Pieces, Read, read_file, read_pieces
+from rdzv.formats.checkpoint_dir import CheckpointDir, best_of, locate
+from rdzv.formats.manifest import Damaged, Manifest
+from rdzv.formats.tensor_file import Pieces, Read, read_file, read_path, read_pieces
 
 MOST_REFUSALS = 3  # in a row; the first may be for the half of an upload that a power cut spoiled
 
 
 class Upload:
-    """One checkpoint, which stays readable until `close`, whatever is pruned meanwhile.
+    """One checkpoint, whose own files stay readable until `close`, whatever is pruned meanwhile.
 
     On Linux and macOS an open file outlives its name. On Windows its folder cannot be pruned until it is closed.
+    The files of unchanged tensors are too many to keep open. If one is pruned, a newer checkpoint is sent instead.
     """
 
-    def __init__(self, manifest: Manifest, files: Mapping[FileName, Read], close: Callable[[], None]) -> None:
+    def __init__(self, manifest: Manifest, folder: Path, files: Mapping[str, Read], close: Callable[[], None]) -> None:
         self.manifest = manifest
         self.close = close
         self.has_begun = False
-        self._files = files
+        self._folder = folder
+        self._files: dict[str, Read] = {
+            **{name: partial(read_path, locate(folder, name)) for name in manifest.lone_files},
+            **files,
+        }
 
     @staticmethod
     def from_folder(manifest: Manifest, folder: Path) -> "Upload":
         with ExitStack() as opened:
             files = {name: opened.enter_context((folder / name).open("rb")) for name in manifest.files}
-            reads: dict[FileName, Read] = {name: partial(read_file, file) for name, file in files.items()}
-            return Upload(manifest, reads, opened.pop_all().close)
+            reads = {name: partial(read_file, file) for name, file in files.items()}
+            return Upload(manifest, folder, reads, opened.pop_all().close)
 
     @staticmethod
-    def from_memory(manifest: Manifest, files: Mapping[FileName, Pieces]) -> "Upload":
-        return Upload(manifest, {name: partial(read_pieces, pieces) for name, pieces in files.items()}, lambda: None)
+    def from_memory(manifest: Manifest, folder: Path, files: Mapping[str, Pieces]) -> "Upload":
+        """`folder` is where the checkpoint could not be written."""
+        reads = {name: partial(read_pieces, pieces) for name, pieces in files.items()}
+        return Upload(manifest, folder, reads, lambda: None)
 
-    def read(self, name: FileName, offset: int, size: int) -> bytes:
+    @property
+    def is_pruned(self) -> bool:
+        return not self._folder.exists()
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
         self.has_begun = True
         return self._files[name](offset, size)
 
@@ -151,6 +162,10 @@ class Uploader:
         except Unreachable:
             self._interrupted = upload if upload.has_begun else None
             raise
+        except FileNotFoundError as error:
+            if not upload.is_pruned:
+                raise Damaged(f"{error.filename} is missing.") from error
+            return False
         finally:
             if upload is not self._interrupted:
                 upload.close()

@@ -28,7 +28,7 @@ class Reducer(ABC):
     def __init__(self, state: State, group: Group, scale: LossScale, watchdog: Watchdog) -> None:
         self.group = group
         self.scale = scale
-        self.buffers = BufferBackup(state.model)
+        self.buffers = BufferBackup(state.model, state.first_buffer_shapes)
         self._watchdog = watchdog
 
     @abstractmethod

@@ -1,0 +1,115 @@
+"""Finding a run's weights, on this machine or on the coordinator, and getting them as one file."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rdzv.base.cache import cache_entry
+from rdzv.base.console import say
+from rdzv.base.errors import RdzvError, Unreachable
+from rdzv.base.identity import digest
+from rdzv.base.paths import RunFolder
+from rdzv.client.fetching import download_verified, find_hub, retry_if_damaged
+from rdzv.client.hub import Hub
+from rdzv.client.launch import Launch
+from rdzv.formats.checkpoint_dir import CheckpointDir, best_of, locate, verify
+from rdzv.formats.manifest import MODEL_FILE, Damaged, Manifest
+from rdzv.formats.weights_file import files_with_weights, weights_file
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which of a run's checkpoints is wanted. By default, the newest whole one."""
+
+    run: str
+    best: bool = False
+    step: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.best and self.step is not None:
+            raise RdzvError("Ask for the best checkpoint or for a step, not for both.")
+
+    def on_disk(self, checkpoints: CheckpointDir) -> Manifest | None:
+        manifest = self._pick(checkpoints.newest_whole, checkpoints.manifests)
+        try:
+            if manifest and not self._is_newest:
+                verify(checkpoints.folder / manifest.name, manifest)
+        except Damaged as damage:
+            raise RdzvError(f"That checkpoint in {checkpoints.folder} is damaged: {damage}. Take another.") from damage
+        return manifest
+
+    def on_hub(self, hub: Hub) -> Manifest | None:
+        return self._pick(partial(hub.newest, self.run), partial(hub.manifests, self.run))
+
+    @property
+    def _is_newest(self) -> bool:
+        return not self.best and self.step is None
+
+    def _pick(self, newest: Callable[[], Manifest | None], kept: Callable[[], list[Manifest]]) -> Manifest | None:
+        if self._is_newest:
+            return newest()
+        manifests = kept()
+        at_step = (each for each in manifests if each.position.step == self.step)
+        if (chosen := best_of(manifests) if self.best else next(at_step, None)) or not manifests:
+            return chosen
+        steps = ", ".join(map(str, sorted({each.position.step for each in manifests})))
+        lack = "no best checkpoint, as none was evaluated" if self.best else f"no checkpoint of step {self.step}"
+        raise RdzvError(f"Run {self.run} has {lack}. It has those of these steps: {steps}.")
+
+
+def fetch_weights(
+    run: str,
+    directory: str | Path = "outputs",
+    *,
+    best: bool = False,
+    step: int | None = None,
+    endpoint: str | None = None,
+) -> Path:
+    """A safetensors file with a run's newest weights, its best ones, or those of a step.
+
+    Under torchrun or with an `endpoint`, they are the coordinator's. Otherwise they are this machine's, if it has any.
+    The file lacks the run's `Settings.reloaded_weights`.
+    """
+    choice, checkpoints = Choice(run, best, step), CheckpointDir(RunFolder(Path(directory), run).checkpoints, say)
+    local = None if endpoint else choice.on_disk(checkpoints)
+
+    def fetch(hub: Hub) -> Path | None:
+        if not (manifest := choice.on_hub(hub)):
+            return None
+        say(f"Taking the weights of {run} at step {manifest.position.step}, from the coordinator.")
+        return _cached(run, manifest, partial(download_weights, hub, run, manifest))
+
+    try:
+        hub = find_hub(endpoint) if Launch.inherited() or not local else None
+        if hub and (found := retry_if_damaged(partial(fetch, hub))):
+            return found
+    except Unreachable as error:
+        raise RdzvError(str(error) if endpoint else f"Run {run} has no checkpoint in {directory}. {error}") from error
+    if not local:
+        here = "" if endpoint else f"in {directory} or "
+        raise RdzvError(f"Run {run} has no checkpoint {here}on the coordinator. `rdzv runs` lists them.")
+    say(f"Taking the weights of {run} at step {local.position.step}, from {checkpoints.folder}.")
+    folder = checkpoints.folder / local.name
+    if len(files_with_weights(local)) == 1:
+        return folder / MODEL_FILE
+    return _cached(run, local, lambda _: weights_file(local, partial(locate, folder)))
+
+
+def download_weights(hub: Hub, run: str, manifest: Manifest, scratch: Path) -> Iterator[bytes]:
+    """The content of the weights' file. It goes on from the downloads that an earlier call left in `scratch`."""
+    for name, file in files_with_weights(manifest).items():
+        download_verified(file, scratch, name, lambda _, target: hub.download(run, manifest, target))
+    return weights_file(manifest, scratch.joinpath)
+
+
+def _cached(run: str, manifest: Manifest, content: Callable[[Path], Iterator[bytes]]) -> Path:
+    def fill(unfinished: Path) -> None:
+        (scratch := unfinished / "downloads").mkdir(parents=True, exist_ok=True)
+        with (unfinished / MODEL_FILE).open("wb") as file:
+            file.writelines(content(scratch))
+        shutil.rmtree(scratch)
+
+    hashes = [manifest.files[MODEL_FILE].sha256, {path: each.sha256 for path, each in manifest.unchanged.items()}]
+    return cache_entry(f"weights/{digest(hashes, 16)}", fill, label=f"the weights of {run}") / MODEL_FILE

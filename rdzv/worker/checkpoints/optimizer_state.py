@@ -1,0 +1,103 @@
+"""An optimizer's state by parameter name, and loading it exactly. torch numbers the parameters, and casts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from rdzv.base.errors import RdzvError
+
+KERNEL_CHOICES = ("fused", "foreach", "capturable")  # an optimizer's options that belong to the machine
+OF_NO_PARAMETER = "rdzv.other_state"  # such as a step count that an optimizer keeps in `self.state["k"]`
+
+Names = Mapping[nn.Parameter, str]
+
+
+def capture_optimizer(optimizer: Optimizer, names: Names) -> dict[str, Any]:
+    """Names also hold when the model is laid out another way."""
+    content = optimizer.state_dict()
+    if not _is_standard(content):
+        return content
+    ordered, states = _names_in(optimizer, names), content["state"]
+    other = {key: state for key, state in states.items() if not isinstance(key, int)}
+    return content | {
+        "state": {ordered[number]: states[number] for number in sorted(states.keys() - other.keys())},
+        "param_groups": [
+            {key: value for key, value in group.items() if key not in KERNEL_CHOICES}
+            | {"params": [ordered[number] for number in group["params"]]}
+            for group in content["param_groups"]
+        ],
+        **({OF_NO_PARAMETER: other} if other else {}),
+    }
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], names: Names) -> None:
+    if not _is_standard(saved):
+        optimizer.load_state_dict(saved)
+        return
+    parameters = {name: parameter for parameter, name in names.items()}
+    for group in saved["param_groups"][len(optimizer.param_groups) :]:  # those that the run has added since its start
+        if set(group["params"]) <= parameters.keys() - set(_names_in(optimizer, names)):
+            optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
+    optimizer.load_state_dict(_by_number(saved, optimizer, _names_in(optimizer, names)))
+    for name, state in saved["state"].items():
+        loaded = optimizer.state.get(parameters[name])
+        for key in state.keys() & loaded.keys() - {"step"} if isinstance(loaded, dict) else ():
+            loaded[key] = _laid_out_like(parameters[name], _uncast(loaded[key], state[key]))  # type: ignore[index]
+
+
+def _is_standard(content: Mapping[str, Any]) -> bool:
+    """A wrapper, such as Lookahead, may nest the state of the optimizer that it wraps."""
+    return {"state", "param_groups"} <= content.keys()
+
+
+def _names_in(optimizer: Optimizer, names: Names) -> list[str]:
+    try:
+        return [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+    except KeyError:
+        raise RdzvError(
+            "The optimizer has a parameter that is in no module of the Replica's state. Add its module."
+        ) from None
+
+
+def _by_number(saved: Mapping[str, Any], optimizer: Optimizer, ordered: list[str]) -> dict[str, Any]:
+    groups, own_groups = saved["param_groups"], optimizer.param_groups
+    if [name for group in groups for name in group["params"]] != ordered or len(groups) != len(own_groups):
+        raise RdzvError(
+            "The optimizer's parameters, or their groups, differ from those in the checkpoint. "
+            "Undo that change, or start a new run under another name."
+        )
+    numbers = {name: number for number, name in enumerate(ordered)}
+    return {key: value for key, value in saved.items() if key != OF_NO_PARAMETER} | {
+        "state": {numbers[name]: state for name, state in saved["state"].items()} | saved.get(OF_NO_PARAMETER, {}),
+        "param_groups": [
+            group
+            | {key: own_group[key] for key in KERNEL_CHOICES if key in own_group}
+            | {"params": [numbers[name] for name in group["params"]]}
+            for group, own_group in zip(groups, own_groups, strict=True)
+        ],
+    }
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    """Loading gives each tensor its parameter's type, and garbles strings. Only its choice of device is kept."""
+    match loaded, saved:
+        case torch.Tensor(), torch.Tensor() if loaded.dtype != saved.dtype:
+            return saved.to(loaded.device)
+        case dict(), dict() if loaded.keys() == saved.keys():
+            return {key: _uncast(loaded[key], value) for key, value in saved.items()}
+        case list() | tuple(), list() | tuple() if len(loaded) == len(saved):
+            return type(saved)(map(_uncast, loaded, saved))
+        case str(), str():
+            return saved
+    return loaded
+
+
+def _laid_out_like(parameter: nn.Parameter, value: Any) -> Any:
+    """Tensors are stored contiguous, but a fused kernel walks a channels-last parameter and its state side by side."""
+    is_alike = torch.is_tensor(value) and value.layout == torch.strided and value.shape == parameter.shape
+    if is_alike and value.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value
