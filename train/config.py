@@ -16,6 +16,9 @@ Precision = Literal["auto", "bf16", "fp16", "fp32", "fp64"]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int) else value)]
 Target = dict[str, Any]  # `_target_` and its arguments
 
+# For a YAML file: ${if:CONDITION,THEN,ELSE}
+OmegaConf.register_new_resolver("if", lambda condition, then, otherwise: then if condition else otherwise, replace=True)
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)

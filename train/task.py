@@ -1,6 +1,6 @@
 """What the loop asks of a task. docs/tasks.md has the guide."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 import rdzv
+from train.hardware.devices import Hardware
 
 
 class Task(Protocol):
@@ -38,6 +39,13 @@ class Hooks:
         """What the loss is a mean over, such as tokens. None: the samples."""
         return None
 
+    def sample_lengths(self, dataset: Any) -> Sequence[int] | None:
+        """With these, samples of similar length share a micro-batch. Each step still trains on the same samples."""
+        return None
+
+    def use_hardware(self, hardware: Hardware) -> None:
+        """Called before `build_model`, for a model that is too large to be built first and moved afterwards."""
+
     def parameter_groups(self, model: Any) -> Iterable[Any]:
         """What the optimizer is given."""
         return model.parameters()  # type: ignore[no-any-return]
@@ -49,6 +57,10 @@ class Hooks:
     def fixed_settings(self) -> Mapping[str, str]:
         """What else shapes the result, such as the hash of a pretrained model. Nodes that differ in it are refused."""
         return {}
+
+    def local_settings(self) -> Iterable[str]:
+        """The task's keys that do not shape the result. They may differ between nodes, and change on a resume."""
+        return ()
 
     def reloaded_weights(self, model: Any) -> Iterable[str]:
         """Keys of the state_dict that `build_model` loads again. Checkpoints leave them out while unchanged."""

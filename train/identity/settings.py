@@ -43,8 +43,9 @@ def run_settings(
 def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any]:
     """What shapes the result. The run's name is a hash of these, so list a new key under `_added_` in its YAML."""
     config, trainer = setup.config, setup.config.trainer
+    shared = {key: value for key, value in config.task.items() if key not in setup.task.local_settings()}
     fixed = {
-        **{key: value for key, value in flatten(config.task, "task.").items() if not is_local(key, value)},
+        **{key: value for key, value in flatten(shared, "task.").items() if not is_local(key, value)},
         **flatten(config.model_dump(include={"seed", "optimizer", "schedule"})),
         **({"trainer.init_from": f"weights with the hash {first_weights}"} if first_weights else {}),
         **setup.task.fixed_settings(),

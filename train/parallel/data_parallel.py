@@ -20,6 +20,7 @@ class DataParallel(Strategy):
     def __init__(self, setup: RunSetup) -> None:
         super().__init__(setup)
         config = setup.config
+        self.task.use_hardware(self.hardware)
         torch.manual_seed(config.seed)  # the first weights are those that a plain script would get
         self.whole_model = self.hardware.place(self.task.build_model())
         reloaded = list(self.task.reloaded_weights(self.whole_model))

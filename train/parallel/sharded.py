@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -29,6 +30,7 @@ class ShardedStrategy(Strategy):
 
     def __init__(self, setup: RunSetup) -> None:
         super().__init__(setup)
+        self.task.use_hardware(replace(self.hardware, device=torch.device("cpu")))  # only a shard goes to the device
         self.offloaded = OffloadedModel(setup.config, self.task)
         self.whole_model = self.offloaded.model
         self.capacity = measure_capacity(self.hardware, setup.config.parallel.memory_gb)

@@ -20,14 +20,16 @@ class RunSetup:
         self.task = CheckedTask(build("task", config.task))
         training, validation = self.task.build_data()
         self.datasets = [training] if validation is None else [training, validation]
-        self.order = rdzv.Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed)
+        lengths = self.task.sample_lengths(training)
+        self.order = rdzv.Order(len(training), trainer.global_batch, trainer.micro_batch, config.seed, lengths=lengths)
         self.steps = trainer.steps or math.ceil(trainer.epochs * self.order.steps_per_epoch)
 
         self.loader = self._loader(training, self.order)
         self.validation_loader: rdzv.Loader | None = None
         if validation is not None:
             # An evaluation is one batch of every validation sample, so none is padded or dropped.
-            whole = rdzv.Order.for_validation(len(validation), trainer.micro_batch, config.seed)
+            lengths = self.task.sample_lengths(validation)
+            whole = rdzv.Order.for_validation(len(validation), trainer.micro_batch, config.seed, lengths=lengths)
             self.validation_loader = self._loader(validation, whole)
 
     def start_loaders(self) -> None:
