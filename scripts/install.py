@@ -202,10 +202,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--coordinator", action="store_true", help="only what `rdzv` itself needs, without torch")
     parser.add_argument("--no-dev", action="store_true", help="leave out the tools that the tests need")
+    parser.add_argument(
+        "--no-finetune", action="store_true", help="with --no-dev: also leave out transformers, peft and bitsandbytes"
+    )
     builds = ["auto", "cpu", *(build.name for build in installation.BUILDS)]
     parser.add_argument("--torch", choices=builds, default="auto", help="by default, the one that the driver supports")
     parser.add_argument("--torch-index", default=TORCH_INDEX, metavar="URL", help="a mirror of PyTorch's own index")
     arguments = parser.parse_args()
+    if arguments.no_finetune and not arguments.no_dev:
+        parser.error("the tests need the libraries for fine-tuning, so --no-finetune needs --no-dev")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
@@ -216,7 +221,8 @@ def main() -> None:
         check_path_length()
         build = choose_build(arguments.torch)
         make_venv()
-        install_everything(build, arguments.torch_index, "lightgbm,xgboost" if arguments.no_dev else "dev")
+        for_users = "lightgbm,xgboost" if arguments.no_finetune else "finetune,lightgbm,xgboost"
+        install_everything(build, arguments.torch_index, for_users if arguments.no_dev else "dev")
     activate = r".venv\Scripts\activate" if WINDOWS else "source .venv/bin/activate"
     print(f"Installed. To use it in a terminal: {activate}")
 

@@ -1,17 +1,24 @@
-"""Continue a text with a model of `task=text`.
+"""Chat with a model of `task=chat`, or continue a text with one of `task=text`.
 
+python train/generate.py RUN "Turn the kitchen light off"
+python train/generate.py RUN
 python train/generate.py weights.safetensors "Once upon a time"
 """
 
 import argparse
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 import rdzv
-from train.preparation.weights import load_weights, read_weights
+from train.preparation.weights import load_weights
+from train.tasks.chat.talking import Talk
 from train.tasks.gpt import GPT
+from train.tasks.pretrained import find_base
 from train.tasks.text import SIZES
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # they would steer the terminal
@@ -20,27 +27,63 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # they would 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", help="a file from `rdzv export`, or a run's name")
-    parser.add_argument("prompt", nargs="?", default="\n")
-    parser.add_argument("--bytes", type=int, default=500, help="how many to add")
-    parser.add_argument("--temperature", type=float, default=0.8, help="lower is tamer")
+    parser.add_argument("prompt", nargs="?", help="without it, a chat reads one message from each line that you type")
+    parser.add_argument("--dir", default="outputs", help="the run's output_dir")
+    parser.add_argument("--temperature", type=float, default=0.8, help="lower is tamer; a chat also takes 0")
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--bytes", type=int, default=500, help="for a text: how many to add")
+    parser.add_argument("--tokens", type=int, default=512, help="for a chat: the most in one answer")
+    parser.add_argument("--system", help="for a chat: the system prompt")
+    parser.add_argument("--base", help="for a chat: the pretrained model's name or folder, if it has moved")
     arguments = parser.parse_args()
-    if not 0 < arguments.temperature < float("inf"):
-        parser.error("--temperature must be above 0")
+    if not 0 <= arguments.temperature < float("inf"):
+        parser.error("--temperature must be above 0, or 0 for a chat")
+    if arguments.tokens < 1:
+        parser.error("--tokens must be 1 or more")
 
-    weights, _ = read_weights(arguments.weights)
+    weights, metadata = read_stored(arguments.weights, arguments.dir)
+    if metadata.get("task") == "chat":
+        talk = Talk(weights, metadata, find_base(metadata, arguments.base), arguments.system)
+        seed(arguments.seed)
+        for message in typed_messages() if arguments.prompt is None else [arguments.prompt]:
+            show(talk.reply(message, arguments.tokens, arguments.temperature))
+    elif arguments.temperature == 0:
+        parser.error("--temperature must be above 0")
+    else:
+        model = load_gpt(weights, arguments.weights)
+        seed(arguments.seed)
+        prompt = (arguments.prompt or "\n").encode(errors="replace")
+        show(model.generate(prompt, arguments.bytes, arguments.temperature).decode(errors="replace"))
+
+
+def load_gpt(weights: dict[str, Tensor], source: str) -> GPT:
     context, width = weights["positions.weight"].shape if "positions.weight" in weights else (0, 0)
     size = next((size for size in SIZES.values() if size[1] == width), None)
     if size is None:
-        raise rdzv.RdzvError(f"{arguments.weights} is not a model of task=text.")
+        raise rdzv.RdzvError(f"{source} is not a model of task=text or task=chat.")
     model = GPT(*size, context, dropout=0).to(rdzv.pick_device()).eval()
-    load_weights(model, weights, arguments.weights)
-    if arguments.seed is not None:
-        torch.manual_seed(arguments.seed)
-    text = model.generate((arguments.prompt or "\n").encode(errors="replace"), arguments.bytes, arguments.temperature)
+    load_weights(model, weights, source)
+    return model
+
+
+def seed(value: int | None) -> None:
+    if value is not None:
+        torch.manual_seed(value)
+
+
+def typed_messages() -> Iterator[str]:
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Type a message. Ctrl-C ends the chat.")
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if message := input("> " if is_terminal else "").strip():
+                yield message
+
+
+def show(text: str) -> None:
     encoding = sys.stdout.encoding  # which may lack some letters
-    shown = CONTROL_CHARACTERS.sub("?", text.decode(errors="replace"))
-    print(shown.encode(encoding, "replace").decode(encoding))
+    print(CONTROL_CHARACTERS.sub("?", text).encode(encoding, "replace").decode(encoding), flush=True)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,7 @@ class Wine:
         self._quietly(*WINE, "winecfg", "-v", "win10")
         self._add_random_numbers(self.folder / "prefix/drive_c/windows/system32/bcryptprimitives.dll")
         self.copy_project(self.project)
-        install = [self.system / "python.exe", self.project / "scripts/install.py", "--no-dev"]
+        install = [self.system / "python.exe", self.project / "scripts/install.py", "--no-dev", "--no-finetune"]
         # Linux shares the CPU out among sessions. In pytest's own, this would get little beside the other tests.
         tools.run(*PIPED, *install, env=os.environ | self.environment, start_new_session=True)
         self._quietly("wineserver", "--wait")

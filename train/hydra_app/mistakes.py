@@ -43,5 +43,6 @@ def _known_keys(conf: Path, config_name: str) -> set[str]:
         files = [path for folder in folders for path in (folder / group).glob("*.yaml")]
         chosen = [path for path in files if f"{group}={path.stem}" in sys.argv]
         for path in chosen if chosen or group == "experiment" else files:
-            keys.update(flatten(read(path), "" if group == "experiment" else f"{group}."))
+            is_global = group == "experiment" or rdzv.read_text(path).startswith("# @package _global_")
+            keys.update(flatten(read(path), "" if is_global else f"{group}."))
     return {key for key in keys if ADDED not in key.split(".")}

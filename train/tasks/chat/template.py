@@ -4,6 +4,7 @@ An answer is what the chat template adds to the prompt for it, up to the token t
 no generation marks.
 """
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from os.path import commonprefix
@@ -19,6 +20,7 @@ PLAIN_TEMPLATE = (
 )
 # Some templates write today's date, which would change a run's data overnight. This is the one that Llama 3.1 writes.
 FIXED_DATE = datetime(2024, 7, 26)
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 MARK = "\u2042"  # a content that no template writes itself
 
 
@@ -53,7 +55,9 @@ class ChatTemplate:
         except TemplateRefusal:
             self._takes_system = False
         try:
-            self._closing = self._apply([question, {"role": "assistant", "content": MARK}]).rpartition(MARK)[2]
+            _, found, self._closing = self._apply([question, {"role": "assistant", "content": MARK}]).rpartition(MARK)
+            if not found:
+                raise TemplateRefusal("it leaves the answer out")
         except TemplateRefusal as refusal:
             raise rdzv.RdzvError(
                 f"The chat template of {tokenizer.name_or_path} fails on a question and an answer: {refusal}. "
@@ -112,8 +116,8 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         try:
-            return str(
-                self.tokenizer.apply_chat_template(messages, tokenize=False, strftime_now=FIXED_DATE.strftime, **options)
-            )
+            source = self.tokenizer.get_chat_template(tools=options.get("tools"))
+            source = TODAY.sub(lambda call: repr(FIXED_DATE.strftime(call["format"])), source)
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options))
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateRefusal(str(error).rstrip(".")) from error
