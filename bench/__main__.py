@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, one_worker, pauses, plot, quality, relay, sharded, speed, trees
+from bench import checkpoints, etcd_load, fine_tuning, one_worker, pauses, plot, quality, relay, sharded, speed, trees
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
-parser.add_argument("--case", default="", help="for speed and quality: only the cases whose name contains this")
+parser.add_argument("--case", default="", help="for speed, quality and chat-two-nodes: only the cases whose name contains this")
 
 arguments: argparse.Namespace
 benchmarks: dict[str, Callable[[], None]] = {
@@ -21,6 +21,9 @@ benchmarks: dict[str, Callable[[], None]] = {
     "relay": relay.run,
     "sharded": sharded.run,
     "trees": trees.run,
+    "chat-one-worker": lambda: fine_tuning.one_worker(arguments.repeats),
+    "chat-two-nodes": lambda: fine_tuning.two_nodes(arguments.case),
+    "chat-export": fine_tuning.export,
     "plot": plot.run,
 }
 ALIASES = {"divided": "sharded"}  # its name in the first release

@@ -1,5 +1,6 @@
 """Properties of the data order, of the workers' shares, and of the schedules."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -86,3 +87,21 @@ def test_every_evaluation_takes_all_samples_in_order_with_the_same_random_number
 def test_an_order_that_does_not_fit_is_refused(make, message):
     with pytest.raises(RdzvError, match=message):
         make()
+
+
+@given(orders, st.integers(1, 9), st.randoms())
+def test_lengths_regroup_a_steps_samples_and_change_neither_them_nor_their_seeds(order, step, draw):
+    lengths = [draw.randint(1, 500) for _ in range(order.samples)]
+    grouped = replace(order, lengths=lengths)
+    assert sorted(samples(grouped, step)) == sorted(samples(order, step))
+    in_place = [index for piece in sorted(grouped.pieces(step), key=lambda each: each.first) for index in piece.indices]
+    assert [lengths[index] for index in in_place] == sorted((lengths[index] for index in in_place), reverse=True)
+    assert in_place == samples(replace(grouped, micro_batch=order.global_batch), step)
+
+
+def test_two_workers_get_equal_work_from_micro_batches_of_unequal_lengths():
+    order = Order(64, 64, 4, seed=0, lengths=range(1, 65))
+    costs = [max(piece.indices) + 1 for piece in order.pieces(1)]
+    assert sum(costs[:8]) == sum(costs[8:])
+    with pytest.raises(RdzvError, match="64 samples, but 1 lengths"):
+        replace(order, lengths=[5])

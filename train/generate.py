@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 import rdzv
+from train.preparation.trained import add_run_options, find_trained
 from train.preparation.weights import load_weights
 from train.tasks.chat.talking import Talk
 from train.tasks.gpt import GPT
@@ -28,29 +30,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("weights", help="a file from `rdzv export`, or a run's name")
     parser.add_argument("prompt", nargs="?", help="without it, a chat reads one message from each line that you type")
-    parser.add_argument("--dir", default="outputs", help="the run's output_dir")
     parser.add_argument("--temperature", type=float, default=0.8, help="lower is tamer; a chat also takes 0")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--bytes", type=int, default=500, help="for a text: how many to add")
     parser.add_argument("--tokens", type=int, default=512, help="for a chat: the most in one answer")
     parser.add_argument("--system", help="for a chat: the system prompt")
-    parser.add_argument("--base", help="for a chat: the pretrained model's name or folder, if it has moved")
+    add_run_options(parser)
     arguments = parser.parse_args()
     if not 0 <= arguments.temperature < float("inf"):
         parser.error("--temperature must be above 0, or 0 for a chat")
     if arguments.tokens < 1:
         parser.error("--tokens must be 1 or more")
 
-    weights, metadata = read_stored(arguments.weights, arguments.dir)
-    if metadata.get("task") == "chat":
-        talk = Talk(weights, metadata, find_base(metadata, arguments.base), arguments.system)
+    trained = find_trained(arguments.weights, arguments)
+    if trained.metadata.get("task") == "chat":
+        talk = Talk(trained, find_base(trained.metadata, arguments.base), arguments.system)
         seed(arguments.seed)
         for message in typed_messages() if arguments.prompt is None else [arguments.prompt]:
             show(talk.reply(message, arguments.tokens, arguments.temperature))
     elif arguments.temperature == 0:
         parser.error("--temperature must be above 0")
     else:
-        model = load_gpt(weights, arguments.weights)
+        model = load_gpt(load_file(trained.path), trained.name)
         seed(arguments.seed)
         prompt = (arguments.prompt or "\n").encode(errors="replace")
         show(model.generate(prompt, arguments.bytes, arguments.temperature).decode(errors="replace"))

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 import rdzv
 from bench.loops.common import record
+from bench.loops.sleeping import SleepingLayer
 from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
 
@@ -39,21 +40,8 @@ class Gpu(nn.Module):
         loss = torch.zeros(())
         for index, layer in enumerate(self.layers):
             due = started + seconds * (1 - 2 / 3 * index / len(self.layers))
-            loss = _Layer.apply(loss, layer, self.gradient, due)  # type: ignore[no-untyped-call]
+            loss = SleepingLayer.apply(loss, layer, self.gradient, due)  # type: ignore[no-untyped-call]
         return loss
-
-
-class _Layer(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, loss: torch.Tensor, _: torch.Tensor, gradient: torch.Tensor, due: float) -> Any:
-        context.gradient, context.due = gradient, due
-        return loss + 0
-
-    @staticmethod
-    def backward(context: Any, *upstream: Any) -> Any:
-        gradient = context.gradient.clone()
-        time.sleep(max(0, context.due - time.perf_counter()))
-        return upstream[0], gradient, None, None
 
 
 def text_loss(gpt: nn.Module) -> torch.Tensor:

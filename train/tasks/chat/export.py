@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
+from train.preparation.trained import Trained
 from train.tasks.chat.answering import stop_tokens
 from train.tasks.chat.model import Tuning, load_config, load_model, load_template
 from train.tasks.chat.stored import read_tuning, with_weights
@@ -16,12 +18,11 @@ from train.tasks.pretrained import Pretrained, require_installed
 CPU = torch.device("cpu")
 
 
-def export_chat(
-    weights: Mapping[str, Tensor], metadata: Mapping[str, str], base: Pretrained, folder: Path, *, merge: bool
-) -> str:
-    """Writes the adapter, or with `merge` or without LoRA the whole model. Gives the line of Python that loads it."""
+def export_chat(trained: Trained, base: Pretrained, folder: Path, *, merge: bool) -> str:
+    """Writes the adapter, or with `merge` or without LoRA the whole model. Gives the class that loads it."""
     require_installed("peft")
-    tuning, template = read_tuning(metadata), load_template(base)
+    tuning, template = read_tuning(trained.metadata), load_template(base)
+    weights = load_file(trained.path)
     if tuning.lora_rank and not merge:
         _write_adapter(base, tuning, weights, folder)
         loader = "peft.AutoPeftModelForCausalLM"
@@ -31,7 +32,7 @@ def export_chat(
         model.save_pretrained(folder)
         loader = "transformers.AutoModelForCausalLM"
     template.tokenizer.save_pretrained(folder)
-    return f"{loader}.from_pretrained({str(folder)!r})"
+    return loader
 
 
 def _write_adapter(base: Pretrained, tuning: Tuning, weights: Mapping[str, Tensor], folder: Path) -> None:

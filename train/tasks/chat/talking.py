@@ -1,11 +1,10 @@
 """A chat with a run's model, for train/generate.py."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
+from safetensors.torch import load_file
 
 import rdzv
 from train.hardware.devices import Hardware, best_precision
+from train.preparation.trained import Trained
 from train.tasks.chat.answering import answer
 from train.tasks.chat.conversations import Message
 from train.tasks.chat.model import load_template
@@ -18,14 +17,12 @@ from train.tasks.pretrained import Pretrained, require_installed
 class Talk:
     """It remembers the earlier turns."""
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], metadata: Mapping[str, str], base: Pretrained, system: str | None
-    ) -> None:
+    def __init__(self, trained: Trained, base: Pretrained, system: str | None) -> None:
         require_installed("peft")
         device = rdzv.pick_device()
         self._hardware = Hardware(device, best_precision(device), loader_workers=0)
         self._template = load_template(base)
-        self._model = load_trained(base, read_tuning(metadata), weights, device)
+        self._model = load_trained(base, read_tuning(trained.metadata), load_file(trained.path), device)
         compute_in(self._hardware.precision, self._model)
         self._messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
