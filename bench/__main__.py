@@ -7,7 +7,9 @@ from bench import checkpoints, etcd_load, fine_tuning, one_worker, pauses, plot,
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
-parser.add_argument("--case", default="", help="for speed, quality and chat-two-nodes: only the cases whose name contains this")
+parser.add_argument(
+    "--case", default="", help="for speed, quality and chat-two-nodes: only the cases whose name contains this"
+)
 
 arguments: argparse.Namespace
 benchmarks: dict[str, Callable[[], None]] = {

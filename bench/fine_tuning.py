@@ -162,7 +162,10 @@ def export() -> None:
         _run(sys.executable, "-m", "venv", "venv", folder=folder)
         install = [python, "-m", "pip", "install", "--no-compile", *TORCH, "transformers", "peft"]
         _run(*install, folder=folder, with_project=False)
-        exported = [_run(python, "-c", ANSWER, MODEL, "adapter", each, folder=folder, with_project=False).strip() for each in prompts]
+        exported = [
+            _run(python, "-c", ANSWER, MODEL, "adapter", each, folder=folder, with_project=False).strip()
+            for each in prompts
+        ]
     print("| Prompt | The run's answer | The same in a fresh venv |\n|---|---|---|")
     for prompt, ours, theirs in zip(prompts, own, exported, strict=True):
         print(f"| {prompt} | `{ours!r}` | {'yes' if ours == theirs else f'no: `{theirs!r}`'} |")

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 import rdzv
 from train.preparation.trained import Trained, add_run_options, find_trained
+from train.tasks.chat.export import export_chat
 from train.tasks.images.export import export_images
 from train.tasks.pretrained import Pretrained, find_base
 
@@ -23,7 +24,7 @@ class Exporter(Protocol):
         """Fills `folder`, which is empty and is moved afterwards. Gives the name of the class that loads it."""
 
 
-EXPORTERS: dict[str, Exporter] = {"images": export_images}  # by the "task" in the weights' metadata
+EXPORTERS: dict[str, Exporter] = {"chat": export_chat, "images": export_images}  # by the metadata's "task"
 
 
 def main() -> None:

@@ -1,8 +1,6 @@
 """TRL's SFTTrainer on the job of bench/fine_tuning.py: `chat_trl.py MODEL FILE BATCH MICRO_BATCH STEPS ORDER`."""
 
-import json
 import sys
-from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -28,7 +26,7 @@ settings = SFTConfig(
     report_to="none",
     disable_tqdm=True,
 )
-rows = Dataset.from_list([json.loads(line) for line in Path(path).read_text().splitlines()])
+rows = Dataset.from_json(path, cache_dir="cache")
 lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 meter_updates()
 SFTTrainer(model, settings, train_dataset=rows, peft_config=lora).train()
