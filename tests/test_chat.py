@@ -114,7 +114,8 @@ def test_the_real_smollm2_has_the_losses_of_a_plain_loop(fine_tune):
 
 def test_a_run_learns_answers_and_exports_what_loads_without_rdzv(fine_tune, script, tiny):
     write_chats(Path("sums.jsonl"), LESSON)
-    lesson = ["task.validation_path=sums.jsonl", "trainer.steps=40", "task.sample_tokens=20", "optimizer.lr=0.01"]
+    lesson = ["task.validation_path=sums.jsonl", "trainer.steps=50", "task.sample_tokens=20", "optimizer.lr=0.005"]
+    lesson += ["schedule=constant"]
     for run, changes in {"lora": [], "qlora": ["task.quantize=4bit"], "full": ["task.lora_rank=null"]}.items():
         fine_tune(*lesson, *changes, "task.gradient_checkpointing=false", f"run={run}")
         assert "Who are you?<|im_end|>\n" in values(run, "samples")[-1]

@@ -61,7 +61,7 @@ def tiny_model(kind="llama", vocabulary=300, **settings):
 
     torch.manual_seed(0)
     sizes = SIZES | {"num_key_value_heads": 2, "vocab_size": vocabulary, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, pad_token_id=2, **settings))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, pad_token_id=0, **settings))
 
 
 def save_tiny_llama(folder):
@@ -72,7 +72,7 @@ def save_tiny_llama(folder):
     kept = [tuple(pair) for pair in merges if {*pair, "".join(pair)} <= vocabulary.keys()]
     special = {"eos_token": whole.eos_token, "extra_special_tokens": ["<|im_start|>"]}
     type(whole)(vocab=vocabulary, merges=kept, chat_template=whole.chat_template, **special).save_pretrained(folder)
-    model = tiny_model(vocabulary=1000, attention_bias=True, tie_word_embeddings=True, initializer_range=0.1)
+    model = tiny_model(vocabulary=1000, attention_bias=True, tie_word_embeddings=True, initializer_range=0.2)
     model.bfloat16().save_pretrained(folder)
     return folder
 

@@ -14,7 +14,7 @@ def adamw(parameters: Iterable[Any], **settings: Any) -> torch.optim.Optimizer:
         raise rdzv.RdzvError(
             "optimizer=adamw_8bit needs bitsandbytes: pip install bitsandbytes. On a Mac it takes macOS 14 or later."
         )
-    from bitsandbytes.optim import AdamW8bit
+    from bitsandbytes.optim.adamw import AdamW8bit
 
     optimizer: torch.optim.Optimizer = AdamW8bit(parameters, **settings)
     if any(each.dtype == torch.float64 for group in optimizer.param_groups for each in group["params"]):

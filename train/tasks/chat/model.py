@@ -57,7 +57,7 @@ def load_model(base: Pretrained, tuning: Tuning, device: torch.device, dtype: to
         raise rdzv.RdzvError(f"{base.source} is quantized, so only LoRA can train it. Leave task.lora_rank=null out.")
     options = {"quantization_config": _4bit_config()} if tuning.quantize and not is_quantized else {}
     with _explaining(base):
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             base.folder,
             dtype=dtype or "auto",
             device_map={"": device},
@@ -66,6 +66,7 @@ def load_model(base: Pretrained, tuning: Tuning, device: torch.device, dtype: to
             output_loading_info=True,
             **options,
         )
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise rdzv.RdzvError(
             f"{base.source} has no weights for {missing[0]}, so it is not a whole causal language model. "

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Padded on the right, where a causal model cannot see it. So attention needs no mask, and takes its fast kernel."""
+    """Padded on the right, where a causal model cannot see it. Attention needs no mask, so it is faster."""
 
     tokens: Tensor
     positions: Tensor  # in the flattened tokens: those that a target follows

@@ -71,7 +71,7 @@ class ChatTemplate:
         return self._render(messages, tools, add_generation_prompt=True)
 
     def passages(self, conversation: Conversation) -> list[Passage]:
-        """One, unless the template rewrites earlier turns. Then each answer follows the text that it would in a chat."""
+        """One, unless the template rewrites earlier turns. Each answer follows the text that it would in a chat."""
         if conversation.text:
             text = f"{self._bos}{conversation.text.removeprefix(self._bos)}"
             text = text.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token
@@ -94,7 +94,7 @@ class ChatTemplate:
         prompt, text = self.prompt(messages[:-1], tools), self._render(messages, tools)
         if not text.startswith(prompt):  # such as a prompt that opens a thought which the answer lacks
             marked = self._render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
-            prompt = commonprefix([text, marked])
+            prompt = commonprefix([text, marked])  # noqa: RUF071
         if text.endswith(self._closing):
             return text.removesuffix(self._closing) + self._turn_ending, len(prompt)
         return text.rstrip(), len(prompt)  # a call of a tool may end in another token
