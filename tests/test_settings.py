@@ -22,13 +22,16 @@ from train.identity.fingerprint import fingerprint
 from train.task import CheckedTask
 
 TOY = Job(steps=5).overrides()
+WITHOUT_DATA = ("task=chat", "task=images")
 CHOICES = sorted(f"{path.parent.name}={path.stem}" for path in CONF.glob("*/*.yaml"))
 
 
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if not choice.startswith("trees=")])
 def test_every_config_of_the_main_script_composes(choice):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        config = Config.check(hydra.compose("config", [choice]))
+        config = Config.check(
+            hydra.compose("config", [choice, *(["task.path=mine"] if choice in WITHOUT_DATA else [])])
+        )
     for target in (config.task, config.optimizer, config.schedule):
         assert callable(hydra.utils.get_object(target["_target_"]))
 
@@ -40,7 +43,7 @@ def test_every_config_of_the_main_script_composes(choice):
         (["lr=0.1"], "Did you mean optimizer.lr?"),
         (["+lr=0.1"], "lr has no effect"),
         (["tsak=text"], "Did you mean task?"),
-        (["task=fashoin"], "There is no task called 'fashoin'. Choose from: fashion, text"),
+        (["task=fashoin"], "There is no task called 'fashoin'. Choose from: chat, fashion, "),
         (["steps"], "key=value"),
         (["trainer.steps=0"], "trainer.steps=0: Input should be greater than 0"),
         (["trainer.micro_batch=1.5"], "trainer.micro_batch=1.5"),

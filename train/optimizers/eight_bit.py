@@ -16,7 +16,7 @@ def adamw(parameters: Iterable[Any], **settings: Any) -> torch.optim.Optimizer:
         )
     from bitsandbytes.optim.adamw import AdamW8bit
 
-    optimizer: torch.optim.Optimizer = AdamW8bit(parameters, **settings)
+    optimizer: torch.optim.Optimizer = AdamW8bit(parameters, **settings)  # type: ignore[no-untyped-call]
     if any(each.dtype == torch.float64 for group in optimizer.param_groups for each in group["params"]):
         raise rdzv.RdzvError("optimizer=adamw_8bit cannot update fp64 weights. Leave trainer.precision=fp64 out.")
     return optimizer

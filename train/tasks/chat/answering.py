@@ -25,7 +25,7 @@ def answer(
     mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts], device=model.device)
     sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     room = context_length(model.config) - longest
-    settings = GenerationConfig(
+    settings = GenerationConfig(  # type: ignore[no-untyped-call]
         max_new_tokens=max(1, min(most_tokens, room)), eos_token_id=stops, pad_token_id=stops[0], **sampling
     )
     written = model.generate(input_ids=tokens, attention_mask=mask, generation_config=settings)[:, longest:].tolist()

@@ -40,7 +40,7 @@ def _write_adapter(base: Pretrained, tuning: Tuning, weights: Mapping[str, Tenso
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
-        layout = AutoModelForCausalLM.from_config(load_config(base), trust_remote_code=False)
+        layout = AutoModelForCausalLM.from_config(load_config(base), trust_remote_code=False)  # type: ignore[no-untyped-call]
     with warnings.catch_warnings(action="ignore"):  # that the meta device keeps no values
         model = with_weights(layout, tuning, weights)
     config = model.active_peft_config

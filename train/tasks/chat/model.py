@@ -51,7 +51,8 @@ def load_model(base: Pretrained, tuning: Tuning, device: torch.device, dtype: to
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
-    logging.disable_progress_bar()  # it would fill the run's log
+    # It would fill the run's log.
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     is_quantized = getattr(load_config(base), "quantization_config", None) is not None
     if is_quantized and tuning.lora_rank is None:
         raise rdzv.RdzvError(f"{base.source} is quantized, so only LoRA can train it. Leave task.lora_rank=null out.")
@@ -98,7 +99,9 @@ def _4bit_config() -> Any:
             "A 4-bit model needs bitsandbytes: pip install bitsandbytes. On a Mac it takes macOS 14 or later."
         )
     # Double quantization takes a mean, which GPUs round differently. The nodes would not hold the same weights.
-    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=False)
+    return BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=False
+    )
 
 
 @contextmanager
