@@ -51,4 +51,6 @@ def explain(kind: type[BaseException], error: BaseException, trace: TracebackTyp
         Failure(f"{ERROR_PREFIX}{error}", restart_may_help=False).report()
     elif not isinstance(error, KeyboardInterrupt):
         text = "".join(traceback.format_exception(kind, error, trace)).rstrip()
+        if "COW.cpp" in str(error):  # torch 2.13 cannot grow a tensor in place while its backup shares its memory
+            text += "\nTo make a buffer of over 1 MB larger, assign it a new tensor in place of calling resize_."
         Failure(text, restart_may_help=True).report()
