@@ -3,7 +3,20 @@
 import argparse
 from collections.abc import Callable
 
-from bench import checkpoints, etcd_load, fine_tuning, one_worker, pauses, plot, quality, relay, sharded, speed, trees
+from bench import (
+    checkpoints,
+    etcd_load,
+    fine_tuning,
+    one_worker,
+    pauses,
+    plot,
+    quality,
+    relay,
+    sharded,
+    speed,
+    trees,
+    unchanged,
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
@@ -16,6 +29,7 @@ benchmarks: dict[str, Callable[[], None]] = {
     "pauses": lambda: pauses.run(arguments.repeats),
     "joins": lambda: pauses.run(arguments.repeats, only_joins=True),
     "checkpoints": checkpoints.run,
+    "unchanged": unchanged.run,
     "etcd": etcd_load.run,
     "one-worker": lambda: one_worker.run(arguments.repeats),
     "speed": lambda: speed.run(arguments.repeats, arguments.case),

@@ -22,7 +22,7 @@ from tests.harness.lab import Lab
 
 
 @contextmanager
-def _peak_growth(pid: int) -> Iterator[list[float]]:
+def peak_growth(pid: int) -> Iterator[list[float]]:
     """Yields a list of one item: the peak growth of the process's memory so far, in megabytes."""
     process, done, peak = psutil.Process(pid), threading.Event(), [0.0]
     before = process.memory_info().rss
@@ -51,7 +51,7 @@ def _measure(megabytes: int, folder: Path) -> str:
         access = lab.access()
         hub = Hub(access, access.endpoints[0])
         manager = CheckpointManager(RunFolder(folder, "bench"), hub, Identity(), keep=1)
-        with _peak_growth(os.getpid()) as worker_memory, _peak_growth(coordinator) as hub_memory:
+        with peak_growth(os.getpid()) as worker_memory, peak_growth(coordinator) as hub_memory:
             started = time.perf_counter()
             manager.save(State({"model": model}).capture(), Position(step=1))
             pause = time.perf_counter() - started
