@@ -3,16 +3,17 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rdzv.base.console import current_console, say, warn
 from rdzv.base.errors import DiskError, Unreachable
 from rdzv.base.files import replacing
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
-from rdzv.formats.metrics import MOST_IN_A_BATCH, Batch, Point, local_clock, stamped
+from rdzv.formats.metrics import MOST_IN_A_BATCH, Batch, Point, Value, local_clock, stamped
 
 
 class MetricsOutbox:
@@ -42,7 +43,7 @@ class MetricsOutbox:
         current_console.get().listeners.append(self.add_line)
         start_thread(self._keep_delivering, "rdzv-outbox")
 
-    def add(self, tag: str, step: int, value: float | str) -> None:
+    def add(self, tag: str, step: int, value: Value) -> None:
         self._reached = step
         self.adopt([(tag, step, value, time.time())])
 
@@ -68,10 +69,9 @@ class MetricsOutbox:
                 if not self._has_trained:
                     return
                 points, lines, self._points, self._lines = self._points, self._lines, [], []
-            for first in range(0, max(len(points), len(lines)), MOST_IN_A_BATCH):
-                part = slice(first, first + MOST_IN_A_BATCH)
-                text = self._blank.model_copy(update={"points": points[part], "lines": lines[part]}).model_dump_json()
-                path = self._folder / f"{time.time_ns()}-{id(self)}-{first:09}.json"
+            for number, contents in enumerate(_in_batches(points, lines)):
+                text = self._blank.model_copy(update=contents).model_dump_json()
+                path = self._folder / f"{time.time_ns()}-{id(self)}-{number:09}.json"
                 with suppress(OSError), replacing(path) as scratch:  # with a full disk, memory has to do
                     scratch.write_text(text, encoding="utf-8")
                 self._queue.append((path, text))
@@ -117,6 +117,15 @@ class MetricsOutbox:
                 say(f"Warning: some metrics could not be recorded. {error}")
         self.trouble = None
         return True
+
+
+def _in_batches(points: list[Point], lines: list[str]) -> Iterator[dict[str, Any]]:
+    """Each image goes by itself, so that no request is too large for the hub."""
+    small = [point for point in points if not isinstance(point[2], dict)]
+    for first in range(0, max(len(small), len(lines)), MOST_IN_A_BATCH):
+        part = slice(first, first + MOST_IN_A_BATCH)
+        yield {"points": small[part], "lines": lines[part]}
+    yield from ({"points": [point]} for point in points if isinstance(point[2], dict))
 
 
 def _leftovers(folder: Path) -> list[tuple[Path, str]]:

@@ -21,6 +21,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rdzv.base.console import plain_name
 from rdzv.base.files import replacing
+from rdzv.formats.images import decode_image
 from rdzv.formats.metrics import HPARAMS, Batch, Point
 
 _PREFIX = "events.out.tfevents."
@@ -137,6 +138,11 @@ def _record(point: Point) -> _Record:
         block = "".join(f"    {line}\n" for line in value.splitlines())
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block.encode(errors="replace")])
         summary.value.add(tag=tag, tensor=tensor).metadata.plugin_data.plugin_name = "text"
+    elif isinstance(value, dict):
+        png, width, height = decode_image(value)
+        summary.value.add(
+            tag=tag, image=summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
+        )
     else:
         summary.value.add(tag=tag, simple_value=value)
     return step, tag, _framed(event_pb2.Event(wall_time=wall_time, step=step, summary=summary))

@@ -7,12 +7,14 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field
 
 from rdzv.base.console import plain_name
+from rdzv.formats.images import EncodedImage
 
 HPARAMS = "_hparams_/session_start_info"  # TensorBoard's own tag; our point holds the settings as JSON
 MOST_IN_A_BATCH = 10_000  # of points, and of lines
 
 Tag = Annotated[str, AfterValidator(plain_name)]
-Point = tuple[Tag, Annotated[int, Field(ge=0, lt=2**63)], float | str, float]  # tag, step, value, wall time
+Value = float | str | EncodedImage
+Point = tuple[Tag, Annotated[int, Field(ge=0, lt=2**63)], Value, float]  # tag, step, value, wall time
 
 
 class Batch(BaseModel, frozen=True, ser_json_inf_nan="constants"):

@@ -1,13 +1,14 @@
 """What Replica and Team have in common: entering a run, recording its steps, and leaving it."""
 
 import json
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, SupportsFloat
 
 import torch
 from torch import nn
@@ -18,7 +19,8 @@ from rdzv.base.failures import explain_errors
 from rdzv.base.identity import digest
 from rdzv.base.paths import RunFolder
 from rdzv.client.launch import Launch
-from rdzv.formats.metrics import HPARAMS
+from rdzv.formats.images import encode_image
+from rdzv.formats.metrics import HPARAMS, Value
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
 from rdzv.worker.cluster.base import Cluster, WorkerInfo
@@ -70,10 +72,13 @@ class Worker(ABC):
     def nodes(self) -> int:
         return self._group.node_count if self._group else 0
 
-    def log(self, tag: str, value: float | str) -> None:
-        """Add a number or a text to the run's TensorBoard, at the latest committed step."""
+    def log(self, tag: str, value: Any) -> None:
+        """Add a number, a text or an image to the run's TensorBoard, at the latest committed step.
+
+        An image is one of Pillow, or a tensor or an array such as (3, height, width). Floats go from 0 to 1.
+        """
         self._require_entered()
-        self._outputs.outbox.add(tag, self._progress.position.step, value if isinstance(value, str) else float(value))
+        self._outputs.outbox.add(tag, self._progress.position.step, _as_value(tag, value))
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -226,6 +231,16 @@ class Worker(ABC):
         else:
             say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
             say("This etcd remembers that, so to start over, give the run another name.")
+
+
+def _as_value(tag: str, value: Any) -> Value:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1:
+        return float(value)
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+    return encode_image(tag, value)
 
 
 def _launchers_cluster() -> Cluster:
