@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rdzv.tools.control.coordinator import Coordinator
     from rdzv.tools.doctor.examine import check_health
     from rdzv.tools.doctor.results import Health
+    from rdzv.worker.per_sample import PerSample
     from rdzv.worker.replica import Replica
     from rdzv.worker.settings import Settings, SweepJob
     from rdzv.worker.step import Step
@@ -35,6 +36,7 @@ else:
         "Health": "tools.doctor.results",
         "Loader": "data.loader",
         "Order": "data.order",
+        "PerSample": "worker.per_sample",
         "RdzvError": "base.errors",
         "Replica": "worker.replica",
         "Settings": "worker.settings",
@@ -79,6 +81,7 @@ __all__ = [
     "Health",
     "Loader",
     "Order",
+    "PerSample",
     "RdzvError",
     "Replica",
     "Settings",

@@ -4,7 +4,9 @@ python train/evaluate.py trainer.init_from=RUN task=text task.path=notes.txt
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 
+import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
@@ -15,19 +17,29 @@ from train.loop import Trainer
 from train.reporting.reporter import describe
 
 
-class WeightedMeans:
+class Totals:
+    """What a step does with the metrics of its micro-batches, for one process outside a run."""
+
     def __init__(self) -> None:
         self._sums: dict[str, float] = defaultdict(float)
         self._weights: dict[str, float] = defaultdict(float)
+        self._rows: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, metrics: dict[str, Tensor], weight: float) -> None:
-        if weight:  # the mean over no samples is NaN
-            for name, value in metrics.items():
+    def add(self, metrics: Mapping[str, Tensor | rdzv.PerSample], weight: float) -> None:
+        if not weight:  # the mean over no samples is NaN
+            return
+        for name, value in metrics.items():
+            if isinstance(value, rdzv.PerSample):
+                self._rows[name].append(value.rows.to("cpu", copy=True))
+            else:
                 self._sums[name] += weight * float(value)
                 self._weights[name] += weight
 
-    def result(self) -> dict[str, float]:
+    def means(self) -> dict[str, float]:
         return {name: self._sums[name] / self._weights[name] for name in sorted(self._sums)}
+
+    def per_sample(self) -> dict[str, Tensor]:
+        return {name: torch.cat(rows) for name, rows in self._rows.items()}
 
 
 def main(composed: DictConfig) -> None:
@@ -38,9 +50,14 @@ def main(composed: DictConfig) -> None:
     loader = trainer.setup.validation_loader
     if loader is None:
         raise rdzv.RdzvError("This task's build_data gives no validation data.")
-    means = WeightedMeans()
-    trainer.measure(trainer.strategy.whole_model.eval(), loader.batches(1, rdzv.Share()), record=means.add)
-    print(describe(means.result()))
+    totals = Totals()
+    trainer.measure(trainer.strategy.whole_model.eval(), loader.batches(1, rdzv.Share()), record=totals.add)
+    print(describe(totals.means()))
+    for tag, value in trainer.task.summarize(totals.per_sample()).items():
+        if isinstance(value, str):
+            rdzv.say(f"{tag}:\n{value}")
+        elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):
+            print(f"{tag} {float(value):.4f}")
 
 
 if __name__ == "__main__":

@@ -75,11 +75,11 @@ class Trainer:
             return
 
         self.reporter.evaluation_done(step)
+        self.reporter.log_all(self.task.summarize(step.per_sample))
         if not self.strategy.is_sharded:
             rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
             with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
-                for tag, value in self.task.report(model).items():
-                    self.reporter.log(tag, value)
+                self.reporter.log_all(self.task.report(model))
 
     @torch.no_grad()
     def measure(

@@ -70,8 +70,12 @@ class Hooks:
         """Texts to store with the weights, such as class names."""
         return {}
 
-    def report(self, model: Any) -> Mapping[str, str | float]:
-        """Texts or numbers for TensorBoard, after each evaluation."""
+    def report(self, model: Any) -> Mapping[str, Any]:
+        """Numbers, texts or images for TensorBoard, after each evaluation."""
+        return {}
+
+    def summarize(self, per_sample: Mapping[str, Tensor]) -> Mapping[str, Any]:
+        """As `report`, from the whole validation set's rows of the metrics that `loss` gave as `rdzv.PerSample`."""
         return {}
 
     def pipeline_layers(self, model: Any) -> Iterable[nn.Module]:

@@ -17,6 +17,7 @@ class StepFlags(IntFlag):
     DIVERGED = auto()
     UPLOADING = auto()  # this worker's last checkpoint is still on its way
     OVERFLOWED = auto()  # in fp16; a smaller loss scale may help
+    HAS_ROWS = auto()  # of `PerSample` metrics, which follow the report
 
 
 class Report(NamedTuple):

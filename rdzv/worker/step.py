@@ -8,8 +8,9 @@ import torch
 from rdzv.base.devices import read_numbers
 from rdzv.base.errors import RdzvError
 from rdzv.sync.speed.balance import Share
+from rdzv.worker.per_sample import PerSample, concatenated
 
-Metrics = Mapping[str, torch.Tensor | float]
+Metrics = Mapping[str, torch.Tensor | float | PerSample]
 
 
 class Tally:
@@ -19,12 +20,17 @@ class Tally:
         self.weight = 0.0
         self.pieces = 0
         self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
+        self.rows: dict[str, torch.Tensor] = {}  # of each `PerSample` metric
         self._terms: list[tuple[str, torch.Tensor, float]] = []
+        self._row_parts: list[dict[str, torch.Tensor]] = []
 
     def add(self, metrics: Metrics, weight: float) -> None:
         self.weight += weight
         for name, value in metrics.items():
-            if not isinstance(value, torch.Tensor):
+            if isinstance(value, PerSample):
+                # A copy, as a compiled model may write its next output into the same memory.
+                self._row_parts.append({name: value.rows.detach().clone()})
+            elif not isinstance(value, torch.Tensor):
                 self._count(name, float(value), weight)
             elif value.numel() == 1:
                 self._terms.append((name, value.detach().reshape(()), weight))
@@ -32,7 +38,8 @@ class Tally:
                 raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
 
     def settle(self) -> None:
-        """Wait for the device, and complete `sums`."""
+        """Wait for the device, and complete `sums` and `rows`."""
+        self.rows = concatenated(self._row_parts)
         terms, self._terms = self._terms, []
         for (name, _, weight), value in zip(terms, read_numbers([tensor for _, tensor, _ in terms]), strict=True):
             self._count(name, value, weight)
@@ -61,6 +68,8 @@ class Step:
         self.share = share
         self.metrics: dict[str, float] = {}
         """After a successful commit: the means over the whole batch, `loss` among them."""
+        self.per_sample: dict[str, torch.Tensor] = {}
+        """After a successful commit: all workers' rows of each `PerSample` metric, in the batch's order, on the CPU."""
         self.loss_scale = loss_scale
         """What `backward` multiplies a loss by, besides its weight."""
         self._on_progress = on_progress

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rdzv.base.errors import GenerationBroken, RdzvError, diverged
 from rdzv.health.watchdog import Watchdog
+from rdzv.worker.per_sample import gather_rows
 from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.base import Reducer, Sent
 from rdzv.worker.reports import Outcome, Report, StepFlags, mean_metrics
@@ -80,9 +81,12 @@ class StepMachine:
             raise RdzvError("Call step.commit() once for each step.")
         sent = reducer.send(tally)
         self._watchdog.begin(None)  # a wait for the others is no hang
-        own = Report(tally.weight, tally.sums, self._own_flags() | self._flags_for(sent), sent.details)
+        flags = self._own_flags() | self._flags_for(sent) | (StepFlags.HAS_ROWS if tally.rows else StepFlags.NONE)
+        own = Report(tally.weight, tally.sums, flags, sent.details)
         try:
             reports = [Report(*each) for each in reducer.group.gather(own)]
+            sources = [rank for rank, each in enumerate(reducer.distinct(reports)) if each.flags & StepFlags.HAS_ROWS]
+            rows = gather_rows(reducer.group, tally.rows, sources)
             outcome = self._result = self._decide(step, reports)
         except GenerationBroken as error:
             self._result = error
@@ -97,7 +101,7 @@ class StepMachine:
             return False
 
         self._progress.position = self._progress.position.after(outcome.metrics if step.is_evaluation else None)
-        step.metrics = outcome.metrics
+        step.metrics, step.per_sample = outcome.metrics, rows
         self._on_commit(step, reducer.own_weight(reports), sum(each.weight for each in reducer.distinct(reports)))
         self._watchdog.begin("reporting" if step.is_evaluation else "updating")
         return True

@@ -1,7 +1,7 @@
 """What a loop reports, for a neural network and for trees alike. rdzv logs each step's metrics itself."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from omegaconf import OmegaConf
 
@@ -30,6 +30,11 @@ class Reporter:
 
     def log(self, tag: str, value: float | str) -> None:
         self._worker.log(tag, value)
+
+    def log_all(self, values: Mapping[str, Any]) -> None:
+        """Numbers, texts and images, by their tags."""
+        for tag, value in values.items():
+            self._worker.log(tag, value)
 
     def run_started(self, description: str) -> None:
         rdzv.say(f"Run {self._worker.run}: {description}")
