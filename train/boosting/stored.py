@@ -37,6 +37,10 @@ _NAMES = (*Stored._fields, "format_version")
 def read_stored(source: str, directory: str) -> Stored:
     """Those of a run, or of a file from `rdzv export`."""
     path = Path(source).expanduser() if source.endswith(".safetensors") else rdzv.fetch_weights(source, directory)
+    return read_stored_file(path, source)
+
+
+def read_stored_file(path: Path, source: str) -> Stored:
     try:
         with safe_open(path, "np") as file:
             if not set(_NAMES) <= set(file.keys()):

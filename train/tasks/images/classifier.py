@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 import rdzv
 from train.preparation.trained import Trained
+from train.tasks.images.pictures import open_picture
 from train.tasks.pretrained import Pretrained
 
 EXAMPLES = "such as facebook/dinov2-small or microsoft/resnet-50"
@@ -31,13 +33,17 @@ class Preprocessor:
             )
         with _loading(base):
             # Always Pillow, as a PC that has torchvision would else resize differently.
-            self.processor: Any = AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+            self.processor: Any = AutoImageProcessor.from_pretrained(
                 base.folder, backend="pil", trust_remote_code=False
             )
         wide, tall = (self(Image.new("RGB", size)).shape for size in [(96, 64), (64, 128)])
         if wide != tall:
             raise rdzv.RdzvError(f"{base.source} does not bring pictures to one size. Choose a model {EXAMPLES}.")
-        self.edge = max(wide[-2:])
+        self._edge = max(wide[-2:])
+
+    def open(self, path: Path) -> Image.Image:
+        """With enough pixels left for a random crop."""
+        return open_picture(path, least_edge=2 * self._edge)
 
     def __call__(self, picture: Image.Image) -> Tensor:
         pixels: Tensor = self.processor(picture, return_tensors="pt")["pixel_values"][0]
