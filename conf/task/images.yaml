@@ -1,6 +1,7 @@
 # @package _global_
+# Fine-tunes a pretrained classifier on folders of pictures. docs/fine-tuning.md has the guide.
 task:
-  _target_: train.tasks.images.task.Images
+  _target_: train.tasks.images.Images
   model: facebook/dinov2-small  # a name on Hugging Face, NAME@REVISION, or a folder
   path: ???  # a folder with a folder of pictures for each class; or one with train/ and val/, each like that
   validation_fraction: 0.15  # of each class, held out when there is no val/; 0: no validation
@@ -11,6 +12,9 @@ task:
   update_batch_norm: false  # true: BatchNorm uses each micro-batch's statistics, not the pretrained ones
   lr: ${optimizer.lr}  # change optimizer.lr, not this
   # A new key renames every run, unless it is also listed under `_added_`. See conf/config.yaml.
+
+schedule:
+  warmup_steps: 5
 
 trainer:
   epochs: 5

@@ -35,7 +35,7 @@ def concatenated(parts: Iterable[Mapping[str, torch.Tensor]]) -> dict[str, torch
 
 
 def gather_rows(group: Group, own: Mapping[str, torch.Tensor], sources: Iterable[int]) -> dict[str, torch.Tensor]:
-    """Shares follow each other by rank, so the rows come in the order of the batch.
+    """Shares follow each other by rank, so the rows come in the order of the micro-batches.
 
     They do not travel with the reports, whose messages would stay that large for the rest of the run.
     """

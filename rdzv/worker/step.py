@@ -69,7 +69,7 @@ class Step:
         self.metrics: dict[str, float] = {}
         """After a successful commit: the means over the whole batch, `loss` among them."""
         self.per_sample: dict[str, torch.Tensor] = {}
-        """After a successful commit: all workers' rows of each `PerSample` metric, in the batch's order, on the CPU."""
+        """After a successful commit: all workers' rows of each `PerSample` metric, in order and on the CPU."""
         self.loss_scale = loss_scale
         """What `backward` multiplies a loss by, besides its weight."""
         self._on_progress = on_progress

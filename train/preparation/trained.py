@@ -25,7 +25,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 def find_trained(name: str, options: argparse.Namespace) -> Trained:
     """`options` are those of `add_run_options`."""
     if not name.endswith(".safetensors"):
-        path = rdzv.fetch_weights(name, Path(options.dir).expanduser())
+        path = rdzv.fetch_weights(name, Path(options.dir).expanduser(), best=options.best, endpoint=options.endpoint)
     elif options.best:
         raise rdzv.RdzvError(f"--best chooses among a run's checkpoints, but {name} is a file. Name the run.")
     else:
