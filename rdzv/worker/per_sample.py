@@ -41,4 +41,4 @@ def gather_rows(group: Group, own: Mapping[str, torch.Tensor], sources: Iterable
     """
     if group.size == 1:
         return dict(own)
-    return concatenated(broadcast_tensors(group, rank, own if rank == group.rank else None)[0] for rank in sources)
+    return concatenated(broadcast_tensors(group, rank, own if rank == group.rank else None) for rank in sources)
