@@ -8,8 +8,10 @@ import torch
 
 import rdzv
 from tests.workload.chats import ONE_PROCESS, chat, smollm_tokenizer, tiny_model, tokenizer_with
+from train.hardware.devices import Hardware
 from train.tasks.chat import loss
 from train.tasks.chat.conversations import Conversation
+from train.tasks.chat.model import Tuning, add_lora
 from train.tasks.chat.precision import compute_in
 from train.tasks.chat.samples import Sample, collate, tokenize
 from train.tasks.chat.template import ChatTemplate
@@ -120,20 +122,20 @@ def test_a_padded_batch_in_chunks_has_the_models_own_loss_and_gradient(monkeypat
     torch.testing.assert_close(ours, with_gradient(own_loss(model, samples), model))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-6), ("fp16", 1e-3), ("bf16", 1e-2)])
-def test_a_bf16_base_keeps_its_type_in_every_precision(kind, precision, error):
-    from train.hardware.devices import Hardware
-    from train.tasks.chat.model import Tuning, add_lora
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("gpt2", {}), ("qwen3_moe", EXPERTS)])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-6), ("fp16", 1e-3), ("bf16", 1e-2)])
+def test_a_bf16_base_keeps_its_type_in_every_precision(kind, settings, precision, error):
     tuning = Tuning(lora_rank=4, lora_alpha=8, quantize=None)
-    model, samples = add_lora(tiny_model(kind).bfloat16(), tuning).eval(), random_samples()
+    model, samples = add_lora(tiny_model(kind, **settings).bfloat16(), tuning).eval(), random_samples()
     types = {name: each.dtype for name, each in model.state_dict().items()}
-    wide = add_lora(tiny_model(kind).bfloat16(), tuning).float().eval()
+    wide = add_lora(tiny_model(kind, **settings).bfloat16(), tuning).float().eval()
     compute_in(precision, model)
     with Hardware(torch.device("cpu"), precision, 0).autocast():
         value, _ = loss.AnswerLoss(model)(model, collate(samples))
     expected = with_gradient(own_loss(wide, samples), wide)
     torch.testing.assert_close(with_gradient(value, model), expected, atol=error, rtol=error)
     assert {name: each.dtype for name, each in model.state_dict().items()} == types
-    assert all(dtype == (torch.float32 if "lora_" in name else torch.bfloat16) for name, dtype in types.items())
+    assert {each.dtype for each in model.parameters() if each.requires_grad} == {torch.float32}

@@ -61,7 +61,7 @@ def tiny_model(kind="llama", vocabulary=300, **settings):
 
     torch.manual_seed(0)
     sizes = SIZES | {"num_key_value_heads": 2, "vocab_size": vocabulary, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes, pad_token_id=0, **settings))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | {"pad_token_id": 0} | settings))
 
 
 def save_tiny_llama(folder):

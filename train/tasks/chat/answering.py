@@ -9,6 +9,8 @@ from train.tasks.chat.samples import Samples
 from train.tasks.chat.template import ChatTemplate
 
 SAMPLE_ANSWERS = 3
+# With the neutral values of the rest, since transformers warns when a model's own go unused.
+GREEDY = {"do_sample": False, "temperature": 1.0, "top_p": 1.0, "top_k": 50}
 LONGEST_TEXT_PROMPT = 32  # in tokens
 
 
@@ -23,7 +25,7 @@ def answer(
     stops = stop_tokens(model, template)
     tokens = torch.tensor([[stops[0]] * (longest - len(each)) + each for each in prompts], device=model.device)
     mask = torch.tensor([[0] * (longest - len(each)) + [1] * len(each) for each in prompts], device=model.device)
-    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else GREEDY
     room = context_length(model.config) - longest
     settings = GenerationConfig(  # type: ignore[no-untyped-call]
         max_new_tokens=max(1, min(most_tokens, room)), eos_token_id=stops, pad_token_id=stops[0], **sampling

@@ -85,6 +85,8 @@ def add_lora(model: Any, tuning: Tuning) -> Any:
         r=tuning.lora_rank or 0,
         lora_alpha=tuning.lora_alpha,
         target_modules="all-linear",
+        # Mamba's kernel reads this layer's weight itself, and would pass an adapter by.
+        exclude_modules=["out_proj"] if any("Mixer" in type(module).__name__ for module in model.modules()) else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         task_type="CAUSAL_LM",
     )
