@@ -45,7 +45,7 @@ class Case:
     shape: str  # of the model whose adapter is synced
     tokens_a_second: int  # of the GPU that the sleep stands in for
     batch: int
-    settings: tuple[str, ...] = ()
+    settings: tuple[str, ...]
     steps: int = 3  # that are timed
 
     @property
@@ -54,10 +54,10 @@ class Case:
 
 
 CASES = [
-    Case("1.5B", 1500, 16),
+    Case("1.5B", 1500, 16, ("sync=exact",)),
     Case("1.5B", 1500, 64, ("sync=half",), steps=2),
-    Case("1.5B", 1500, 16, ("sync=diloco", "sync.warmup_steps=1", "sync.every=32"), steps=32),
-    Case("135M", 1500, 64, steps=2),
+    Case("1.5B", 1500, 16, ("sync=diloco", "sync.warmup_steps=1"), steps=64),
+    Case("135M", 1500, 64, ("sync=exact",), steps=2),
 ]
 
 

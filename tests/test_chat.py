@@ -135,15 +135,18 @@ def test_a_run_learns_answers_and_exports_what_loads_without_rdzv(fine_tune, scr
     assert json.loads(done.stdout) == dict.fromkeys(folders, "A kettle.<|im_end|>")
 
 
-def test_memory_settings_and_the_models_place_change_neither_the_run_nor_its_result(fine_tune, tiny):
-    exact = ["trainer.precision=fp64", "trainer.global_batch=6", "trainer.epochs=2"]
+@pytest.mark.parametrize(("quantize", "rounding"), [("null", 1e-8), ("4bit", 1e-5)])
+def test_memory_settings_and_the_models_place_change_neither_the_run_nor_its_result(
+    fine_tune, tiny, quantize, rounding
+):
+    exact = [f"task.quantize={quantize}", "trainer.precision=fp64", "trainer.global_batch=6", "trainer.epochs=2"]
     fine_tune(*exact)
     shutil.copytree(tiny, "moved")
     others = ["task.model=moved", "task.gradient_checkpointing=false", "trainer.micro_batch=1", "task.sample_tokens=1"]
     fine_tune(*exact, *others, "output_dir=other")
     (run,) = os.listdir("outputs/runs")
     assert os.listdir("other/runs") == [run]
-    torch.testing.assert_close(weights_of(run), weights_of(run, "other"), rtol=0, atol=1e-8)
+    torch.testing.assert_close(weights_of(run), weights_of(run, "other"), rtol=0, atol=rounding)
 
     chats.tiny_model(vocabulary=1000, attention_bias=True, tie_word_embeddings=True).save_pretrained("moved")
     with pytest.raises(rdzv.RdzvError, match=r"task\.model: weights with the hash"):

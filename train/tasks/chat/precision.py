@@ -16,6 +16,8 @@ COMPUTE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def compute_in(precision: Precision, model: nn.Module) -> None:
     """In bf16 or fp16, the model must then run under autocast."""
+    if precision == "fp64":
+        model.double()  # it is for checking results, where memory does not matter
     autocasts = precision in COMPUTE_TYPES
     dtype = COMPUTE_TYPES.get(precision, torch.float32)
     for module in model.modules():
@@ -26,7 +28,7 @@ def compute_in(precision: Precision, model: nn.Module) -> None:
         stored = {each.dtype for each in held} & NARROW
         if hasattr(module, "compute_dtype"):
             _prepare_4bit_layer(module, dtype)
-        elif precision == "fp64" or not stored or (precision == "bf16" and stored == {dtype}):
+        elif not stored or (precision == "bf16" and stored == {dtype}):
             continue
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(_widen_output)
