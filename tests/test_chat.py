@@ -122,7 +122,7 @@ def test_a_run_learns_answers_and_exports_what_loads_without_rdzv(fine_tune, scr
         assert "[model] A kettle.\n" in values(run, "samples")[-1]
         assert script(generate, run, "--temperature=0", typed="Who are you?\n\nAnd me?\n") == "A kettle.\nA cup.\n"
         script(export, run, f"merged-{run}", "--merge")
-    assert script(generate, "lora", "Who are you?", "--temperature=0.01") == "A kettle.\n"
+    assert script(generate, "lora", "--temperature=0.01", "Who are you?") == "A kettle.\n"
 
     script(export, "lora", "adapter")
     trained = {name.replace(".default", ""): each for name, each in weights_of("lora").items() if "lora_" in name}

@@ -10,6 +10,7 @@ import rdzv
 from tests.workload.chats import ONE_PROCESS, chat, smollm_tokenizer, tiny_model, tokenizer_with
 from train.hardware.devices import Hardware
 from train.tasks.chat import loss
+from train.tasks.chat.attention import repeat_grouped_heads
 from train.tasks.chat.conversations import Conversation
 from train.tasks.chat.model import Tuning, add_lora
 from train.tasks.chat.precision import compute_in
@@ -120,6 +121,24 @@ def test_a_padded_batch_in_chunks_has_the_models_own_loss_and_gradient(monkeypat
     assert answer_loss.is_chunked == is_chunked
     ours = with_gradient(answer_loss(model, collate(samples))[0], model)
     torch.testing.assert_close(ours, with_gradient(own_loss(model, samples), model))
+
+
+def test_without_flash_attention_torch_gets_no_grouped_heads_and_the_loss_is_the_same(monkeypatch):
+    from transformers import AttentionInterface
+
+    model, samples, heads = tiny_model(num_key_value_heads=1), random_samples(), []
+    expected, attend = own_loss(model, samples), torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, key, *rest, **options):
+        heads.append(key.shape[1])
+        return attend(query, key, *rest, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
+    repeat_grouped_heads()
+    torch.testing.assert_close(own_loss(model, samples), expected)
+    model(torch.tensor([[0, 5]]), attention_mask=torch.tensor([[0, 1]]))
+    assert set(heads) == {2}
 
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

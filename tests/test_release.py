@@ -6,14 +6,21 @@ import subprocess
 import sys
 import tarfile
 from importlib import metadata
+from pathlib import Path
+from unittest import mock
 
 import hydra.utils
 import pytest
 import torch
 
+import rdzv
+from rdzv.worker.run_identity import name_of_run
 from tests.harness.lab import ROOT
 from tests.release import commands, interface
 from tests.release.commands import recorded
+from tests.workload import chats
+from train.identity.settings import run_settings
+from train.loop import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +45,23 @@ def test_the_same_command_resumes_a_released_run_and_ends_as_the_release_did(cas
 def test_a_command_names_its_run_as_the_release_did(command):
     hint = "If you added a key, list it under _added_, as conf/config.yaml explains."
     assert commands.name_of(command) == recorded("names")[command], hint
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("transformers")
+def test_a_chat_run_keeps_its_name(train_here):
+    """The name covers the settings, the base's hash, the held-out rows, the tokens and the loss mask."""
+    chats.smollm()
+    rows = chats.write_chats(Path("sums.jsonl"), chats.sums(30))
+    with mock.patch.object(Trainer, "run", autospec=True) as run:
+        train_here("task=chat", f"task.model={chats.SMOLLM}", f"task.path={rows}", "trainer.device=cpu")
+    assert name_of_run(run_settings(run.call_args.args[0].setup, None), None) == "chat-4ca539ab"
+
+
+def test_samples_with_lengths_keep_their_order():
+    order = rdzv.Order(8, 8, 2, seed=0, lengths=[3, 9, 4, 4, 7, 1, 8, 2])
+    pieces = [(piece.first, piece.indices) for piece in order.pieces(1)]
+    assert pieces == [(0, [1, 6]), (6, [7, 5]), (2, [4, 3]), (4, [2, 0])]
 
 
 @pytest.mark.parametrize("mode", commands.DRAWING_MODES)

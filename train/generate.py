@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512, help="for a chat: the most in one answer")
     parser.add_argument("--system", help="for a chat: the system prompt")
     add_run_options(parser)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()  # an option may stand before the prompt
     if not 0 <= arguments.temperature < float("inf"):
         parser.error("--temperature must be above 0, or 0 for a chat")
     if arguments.tokens < 1:

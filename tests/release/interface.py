@@ -104,7 +104,8 @@ def _flags(command, spellings):
 
 
 def _parser(script):
-    stop = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
-    with stop as parse_args, mock.patch.object(sys, "argv", [script]), suppress(SystemExit):
+    parse_args = mock.create_autospec(argparse.ArgumentParser.parse_args, side_effect=SystemExit)
+    stop = mock.patch.multiple(argparse.ArgumentParser, parse_args=parse_args, parse_intermixed_args=parse_args)
+    with stop, mock.patch.object(sys, "argv", [script]), suppress(SystemExit):
         import_module(f"train.{script}").main()
     return parse_args.call_args.args[0]

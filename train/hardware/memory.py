@@ -25,5 +25,8 @@ def explaining_out_of_memory(config: TrainerConfig, holds_batches: bool) -> Iter
                 "The run resumes where it was, and each step still trains on the same samples."
             )
         else:
-            advice = "A smaller batch cannot help. Close other programs that use the memory, or make the model smaller."
+            advice = (
+                "A smaller batch cannot help. Close other programs that use the memory, or make the model smaller. "
+                "For task=chat, docs/fine-tuning.md says what fits."
+            )
         raise rdzv.RdzvError(f"Out of memory: {str(error).splitlines()[0][:300]}\n{advice}") from error

@@ -10,6 +10,7 @@ import rdzv
 from train.hardware.devices import Hardware
 from train.targets import require, require_count
 from train.tasks.chat.answering import context_length, sample_answers
+from train.tasks.chat.attention import lacks_flash_attention, repeat_grouped_heads
 from train.tasks.chat.conversations import read_conversations
 from train.tasks.chat.loss import AnswerLoss
 from train.tasks.chat.model import Tuning, add_lora, load_config, load_model, load_template
@@ -65,6 +66,8 @@ class Chat:
 
     def use_hardware(self, hardware: Hardware) -> None:
         self.hardware = hardware
+        if lacks_flash_attention(hardware):
+            repeat_grouped_heads()
 
     def build_model(self) -> nn.Module:
         dtype = None if self.tuning.lora_rank else torch.float32
