@@ -271,7 +271,7 @@ def test_the_matrix_has_a_row_for_each_true_class(classes):
         .getbbox()
     )
     assert bottom - top > 2 * (right - left)
-    assert max(picture.size) <= 1000
+    assert max(picture.size) <= 1500
     assert confusion.balanced_accuracy() == 1 / classes
     assert re.search(rf"1  猫 +1 +0% +- +{classes - 1} \(1\)", confusion.table())
 

@@ -55,7 +55,7 @@ def _predict_pictures(trained: Trained, arguments: argparse.Namespace) -> None:
 
 
 def _predict_rows(trained: Trained, arguments: argparse.Namespace) -> None:
-    stored = read_stored_file(trained.path, trained.name)
+    stored = read_stored_file(trained.path, trained.name, wanted="train/trees.py or task=images")
     table, *more = arguments.inputs
     if more:
         raise rdzv.RdzvError(f"Trees predict for one table at a time, but {len(arguments.inputs)} are named.")

@@ -37,14 +37,15 @@ _NAMES = (*Stored._fields, "format_version")
 def read_stored(source: str, directory: str) -> Stored:
     """Those of a run, or of a file from `rdzv export`."""
     path = Path(source).expanduser() if source.endswith(".safetensors") else rdzv.fetch_weights(source, directory)
-    return read_stored_file(path, source)
+    return read_stored_file(path, source, wanted="train/trees.py")
 
 
-def read_stored_file(path: Path, source: str) -> Stored:
+def read_stored_file(path: Path, source: str, wanted: str) -> Stored:
+    """`wanted`: the kinds of run that the caller takes, for the error."""
     try:
         with safe_open(path, "np") as file:
             if not set(_NAMES) <= set(file.keys()):
-                raise rdzv.RdzvError(f"{source} holds no trees. Name a run of train/trees.py, or its export.")
+                raise rdzv.RdzvError(f"{source} holds no trees. Name a run of {wanted}, or its export.")
             return Stored.from_arrays({name: file.get_tensor(name) for name in _NAMES})
     except (OSError, SafetensorError) as error:
         raise rdzv.RdzvError(f"Cannot read {path}: {error}. `rdzv export` writes such a file.") from error

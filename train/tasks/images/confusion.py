@@ -9,7 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 MOST_LABELLED = 40  # with more classes, the cells are too small for text
 MOST_CELLS = 1000  # in a row. With more classes, neighbours share a cell
-CELL, FONT_SIZE, LONGEST_LABEL = 30, 13, 24
+CELL, FONT_SIZE = 66, 30  # large, since TensorBoard shrinks an image by dropping pixels, and thin strokes with them
+LONGEST_LABEL = 24
 BLUE = np.array([8, 69, 148])
 
 
@@ -46,7 +47,7 @@ class Confusion:
             matrix[label * size // len(self._classes), prediction * size // len(self._classes)] += count
         shares = matrix / matrix.sum(axis=1, keepdims=True).clip(1)
         colours = 255 + np.sqrt(shares)[..., None] * (BLUE - 255)  # the root keeps rare mistakes visible
-        cell = max(CELL, 240 // size) if size <= MOST_LABELLED else MOST_CELLS // size
+        cell = max(CELL, 480 // size) if size <= MOST_LABELLED else MOST_CELLS // size
         cells = Image.fromarray(colours.round().astype(np.uint8)).resize([size * cell] * 2, Image.Resampling.NEAREST)
         if size > MOST_LABELLED:
             return cells
