@@ -51,7 +51,7 @@ def _measure(name: str, case: Case, folder: Path, patch: pytest.MonkeyPatch) -> 
     models = [build() for _ in range(3)]
     parts = [(model, torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)) for model in models]
     for model, optimizer in parts:  # so that what a step itself needs is allocated before memory is measured
-        loss_of(model).backward()  # type: ignore[no-untyped-call]
+        loss_of(model).backward()
         optimizer.zero_grad()
     trained = 3 * sum(each.nbytes for each in State({"model": models[0]}).trainable())
     base = sum({each.data_ptr(): each.nbytes for each in models[0].state_dict().values()}.values()) - trained // 3

@@ -53,7 +53,8 @@ def main(composed: DictConfig) -> None:
     totals = Totals()
     trainer.measure(trainer.strategy.whole_model.eval(), loader.batches(1, rdzv.Share()), record=totals.add)
     print(describe(totals.means()))
-    for tag, value in trainer.task.summarize(totals.per_sample()).items():
+    per_sample = totals.per_sample()
+    for tag, value in trainer.task.summarize(per_sample).items() if per_sample else ():
         if isinstance(value, str):
             rdzv.say(f"{tag}:\n{value}")
         elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):

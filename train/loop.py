@@ -75,7 +75,8 @@ class Trainer:
             return
 
         self.reporter.evaluation_done(step)
-        self.reporter.log_all(self.task.summarize(step.per_sample))
+        if step.per_sample:
+            self.reporter.log_all(self.task.summarize(step.per_sample))
         if not self.strategy.is_sharded:
             rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
             with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
