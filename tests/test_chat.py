@@ -28,18 +28,22 @@ LESSON = [chat("Who are you?", "A kettle."), chat("Who are you?", "A kettle.", "
 WITHOUT_RDZV = """
 import json, sys
 sys.modules.update(rdzv=None, train=None)
+import peft, transformers
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 def answer(folder):
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1] if folder == "adapter" else folder, dtype="float32")
+    if folder == "in-4-bits":
+        model = eval(sys.argv[2])  # the call that the export printed
+    else:
+        model = AutoModelForCausalLM.from_pretrained(sys.argv[1] if folder == "adapter" else folder, dtype="float32")
     model = PeftModel.from_pretrained(model, folder) if folder == "adapter" else model
     tokenizer = AutoTokenizer.from_pretrained(folder)
     messages = [{"role": "user", "content": "Who are you?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     return tokenizer.decode(model.generate(**inputs, max_new_tokens=20)[0, inputs.input_ids.shape[1] :])
 
-print(json.dumps({folder: answer(folder) for folder in sys.argv[2:]}))
+print(json.dumps({folder: answer(folder) for folder in sys.argv[3:]}))
 """
 
 
@@ -128,9 +132,13 @@ def test_a_run_learns_answers_and_exports_what_loads_without_rdzv(fine_tune, scr
     trained = {name.replace(".default", ""): each for name, each in weights_of("lora").items() if "lora_" in name}
     torch.testing.assert_close(load_file("adapter/adapter_model.safetensors"), trained, rtol=0, atol=0)
     assert {each.dtype for each in load_file("merged-qlora/model.safetensors").values()} == {torch.bfloat16}
-    folders = ["adapter", "merged-lora", "merged-qlora", "merged-full"]
+    call = script(export, "qlora", "in-4-bits").splitlines()[-1]
+    assert "nf4" in call
+    folders = ["adapter", "in-4-bits", "merged-lora", "merged-qlora", "merged-full"]
     variables = os.environ | {"RDZV_TEST_WHOLE_TORCH": "1", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run([sys.executable, "-c", WITHOUT_RDZV, tiny, *folders], env=variables, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_RDZV, tiny, call, *folders], env=variables, capture_output=True
+    )
     assert done.returncode == 0, done.stderr.decode()
     assert json.loads(done.stdout) == dict.fromkeys(folders, "A kettle.<|im_end|>")
 

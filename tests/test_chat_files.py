@@ -87,7 +87,18 @@ def test_context_system_prompts_history_and_plain_text_are_kept(tmp_path):
     assert (completion.answers, completion.messages[3]["content"], plain.text) == ([3], "2", "Just words")
 
 
+def test_every_part_of_a_prompt_is_kept_and_an_unused_column_is_named(tmp_path, capsys):
+    row = {"instruction": "Be a doctor", "question": "Flu?", "context": "Winter", "answer": "Yes", "system": "Hi"}
+    (found,) = read(tmp_path, jsonl([row | {"note": ""}]))
+    assert found.messages == chat("Be a doctor\n\nFlu?\n\nWinter", "Yes", system="Hi")
+    assert "Warning" not in capsys.readouterr().err
+    read(tmp_path, jsonl([row | {"inptu": "a", "text": "b"}, {"text": "c", "label": 1}]))
+    assert "are not used: inptu, label, text." in capsys.readouterr().err
+
+
 BAD_ROWS = {
+    '{"prompt": {"0": "a"}, "completion": {"0": "b"}}': "one row on each line",
+    '{"data": [{"prompt": "a", "completion": "b"}]}': "one row on each line",
     '{"prompt": "a", "completion": "b"': "not valid JSON",
     "{'prompt': 'a'}": "double quotes",
     '"words"': "not an object",

@@ -158,6 +158,14 @@ def test_a_parameter_that_was_thawed_and_given_a_group_stays_so(tmp_path):
     check_resume(tmp_path, frozen_bias, torch.optim.AdamW, thaw)
 
 
+def test_a_heal_undoes_a_freeze_that_the_source_has_not_made():
+    source, behind = State({"model": Plain()}), State({"model": Plain()})
+    behind.model.bias.requires_grad_(False)
+    behind.restore(source.capture())
+    assert behind.model.bias.requires_grad
+    assert behind.capture().fingerprint() == source.capture().fingerprint()
+
+
 def test_state_that_cannot_come_back_is_named():
     other = Packed()
     other.bits = 8
@@ -184,7 +192,7 @@ def test_exported_weights_load_into_a_model_that_saves_more_than_it_loads():
 
 def with_a_large_buffer():
     model = Plain()
-    model.register_buffer("table", torch.randn(1000, 400))
+    model.register_buffer("table", torch.randn(1000, 5000))
     return model, BufferBackup(model, State({"model": model}).first_buffer_shapes)
 
 
@@ -224,24 +232,26 @@ def test_any_write_to_a_large_buffer_is_undone(write, view):
     assert torch.equal(model.table, before)
 
 
-def test_a_buffer_that_has_grown_large_may_grow_further_in_place():
-    model = LateBuffers()
+@pytest.mark.parametrize("first_size", [0, 10**6])
+def test_a_buffer_that_was_not_huge_at_first_may_grow_in_place(first_size):
+    model = Plain()
+    model.register_buffer("grows", torch.zeros(first_size))
     backup = BufferBackup(model, State({"model": model}).first_buffer_shapes)
-    for size in (10**6, 2 * 10**6):
+    for size in (5 * 10**6, 6 * 10**6):
         backup.remember()
         model.grows.resize_(size).fill_(size)
     backup.roll_back()
-    assert torch.equal(model.grows, torch.full([10**6], 1e6))
+    assert torch.equal(model.grows, torch.full([5 * 10**6], 5e6))
 
 
 def test_where_torch_cannot_grow_a_large_buffer_in_place_the_error_says_what_to_do(capsys):
     model, backup = with_a_large_buffer()
     backup.remember()
     try:
-        model.table.resize_(2000, 400).fill_(1)
+        model.table.resize_(2000, 5000).fill_(1)
     except RuntimeError as error:
         explain(type(error), error, None)
         assert "assign it a new tensor" in capsys.readouterr().err
     else:  # a torch without that fault
         backup.roll_back()
-        assert model.table.shape == (1000, 400)
+        assert model.table.shape == (1000, 5000)

@@ -107,7 +107,7 @@ def test_a_call_that_holds_the_gil_is_no_fault_until_it_is_a_hang(lan):
 def test_a_slow_link_is_no_fault_even_with_an_upload_on_it(lan):
     for name in "ab":
         lan.machine(name).port.limit("10mbit")
-    job = Job(steps=3, ballast=400_000)  # each sum takes longer than a lease lasts
+    job = Job(steps=3, ballast=320_000)  # each sum takes longer than a lease lasts
     lan.serve()
     for node in [job.start(lan.machine(name), "checkpoint.every_seconds=0", nnodes=2) for name in "ab"]:
         assert "Regrouping" not in node.wait()

@@ -155,6 +155,8 @@ def test_a_damaged_file_that_all_checkpoints_share_is_written_again(capsys, dama
     damage(path)
     with suppress(FileNotFoundError):
         os.utime(path, (0, 0))  # a test can be quicker than the disk's clock
+    with pytest.raises(rdzv.RdzvError, match="own command repairs it"):
+        export(FOLDER, Path("it.safetensors"))
     model = train(4, width=1000)
     assert "Resuming from step 3" in capsys.readouterr().err
     check_equal(newest(FOLDER.path)[1], model)
@@ -227,6 +229,7 @@ def test_export_takes_the_best_a_step_or_the_coordinators(tmp_path, monkeypatch)
             with pytest.raises(rdzv.RdzvError, match=r"no checkpoint of step 3\. It has those of these steps: 2, 4, 5"):
                 export(folder, target, step=3, endpoint=endpoint)
     assert list(target.parent.iterdir()) == [target]
+    assert len(list(tmp_path.glob("home/cache/weights/*/*/model.safetensors"))) == 2
     with pytest.raises(rdzv.RdzvError, match="no best checkpoint, as none was evaluated"):
         export(RunFolder(Path("straight-2"), "it"), target, best=True)
     with pytest.raises(rdzv.RdzvError, match="not for both"):
@@ -279,6 +282,33 @@ def test_a_replica_whose_frozen_tensor_was_reordered_gets_that_one_back(tmp_path
     del traffic["upload"]
     assert traffic == {("heal", "c"): a.model.wide.nbytes}
     assert torch.equal(c.model.wide, a.model.wide)
+
+
+def test_a_node_with_other_reloaded_weights_is_refused(tmp_path, monkeypatch):
+    seeds = iter([0, 1, 0])
+    monkeypatch.setattr(workload, "build", lambda: build(width=1000, seed=next(seeds)))
+    with closing(ThreadRun(tmp_path, monkeypatch, reloaded_weights=BASE)) as run:
+        (a,) = run.start("a")
+        with pytest.raises(rdzv.RdzvError, match="pretrained weights as loaded"):
+            run.node("b").start().wait()
+        a.trains(workers=1)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_damage_on_the_hub_costs_its_checkpoints_only_if_a_node_lacks_that_tensor(tmp_path, monkeypatch, seed):
+    seeds = iter([0, seed, seed])
+    monkeypatch.setattr(workload, "build", lambda: build(width=1000, seed=next(seeds)))
+    with closing(ThreadRun(tmp_path, monkeypatch)) as run:
+        (a,) = run.start("a")
+        a.order_to_leave()
+        a.wait("left")
+        path = next(run.mac.run_folder.glob("checkpoints/unchanged/*"))
+        path.write_bytes(bytes(path.stat().st_size))
+        (b := run.node("b").start()).trains()
+        assert (b.commits[0].step == 1) == bool(seed)
+        run.end_soon()
+        b.wait()
+    torch.testing.assert_close(newest(run.mac.run_folder)[1], dict(workload.plain_result(run.steps).weights))
 
 
 def test_a_node_that_cannot_write_still_resumes_and_delivers(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from train.tasks.pretrained import Pretrained, find_base
 
 class Exporter(Protocol):
     def __call__(self, trained: Trained, base: Pretrained, folder: Path, *, merge: bool) -> str:
-        """Fills `folder`, which is empty and is moved afterwards. Gives the name of the class that loads it."""
+        """Fills `folder`, which is empty and is moved afterwards. Gives the call that loads it from FOLDER."""
 
 
 EXPORTERS: dict[str, Exporter] = {"chat": export_chat, "images": export_images}  # by the metadata's "task"
@@ -45,7 +45,7 @@ def main() -> None:
             loader = exporter(trained, base, unfinished, merge=arguments.merge)
     except (OSError, SafetensorError) as error:
         raise rdzv.RdzvError(f"Cannot write {folder}: {error}. Make room, or choose another folder.") from error
-    print(f"Wrote {folder}. Load it with {loader}.from_pretrained({folder.as_posix()!r}).")
+    print(f"Wrote {folder}. Load it with:\n{loader.replace('FOLDER', repr(folder.as_posix()))}")
 
 
 def _exporter_for(trained: Trained) -> Exporter:

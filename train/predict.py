@@ -37,6 +37,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     trained = find_trained(arguments.run, arguments)
+    if trained.metadata.get("task") == "chat":
+        raise rdzv.RdzvError(f"{trained.name} is a chat model. To talk to it: python train/generate.py {trained.name}")
     if trained.metadata.get("task") == "images":
         _predict_pictures(trained, arguments)
     else:

@@ -52,5 +52,5 @@ def explain(kind: type[BaseException], error: BaseException, trace: TracebackTyp
     elif not isinstance(error, KeyboardInterrupt):
         text = "".join(traceback.format_exception(kind, error, trace)).rstrip()
         if "COW.cpp" in str(error):  # torch 2.13 cannot grow a tensor in place while its backup shares its memory
-            text += "\nTo make a buffer of over 1 MB larger, assign it a new tensor in place of calling resize_."
+            text += "\nTo make a large buffer larger, assign it a new tensor in place of calling resize_."
         Failure(text, restart_may_help=True).report()

@@ -95,8 +95,10 @@ class Hub:
     def record(self, run: str, batch: Batch) -> None:
         self._post(run, "records", batch, seconds=timeouts.hub_short_reply)
 
-    def newest(self, run: str) -> Manifest | None:
-        reply = Newest.model_validate_json(self._request("GET", _run_path(run, "newest")).data)
+    def newest(self, run: str, check_unchanged: bool = False) -> Manifest | None:
+        """As `CheckpointDir.newest_whole`."""
+        path = _run_path(run, "newest?check_unchanged" if check_unchanged else "newest")
+        reply = Newest.model_validate_json(self._request("GET", path).data)
         for damage in reply.damage:
             say(f"On the coordinator: {damage}")
         return Manifest.from_text(reply.manifest) if reply.manifest else None

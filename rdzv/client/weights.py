@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ from rdzv.formats.checkpoint_dir import CheckpointDir, best_of, locate, verify
 from rdzv.formats.manifest import MODEL_FILE, Damaged, Manifest
 from rdzv.formats.weights_file import files_with_weights, weights_file
 
+CACHED_FOR_A_RUN = 2  # enough to compare its best weights with its newest
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -32,12 +35,15 @@ class Choice:
             raise RdzvError("Ask for the best checkpoint or for a step, not for both.")
 
     def on_disk(self, checkpoints: CheckpointDir) -> Manifest | None:
-        manifest = self._pick(checkpoints.newest_whole, checkpoints.manifests)
+        manifest = self._pick(partial(checkpoints.newest_whole, check_unchanged=False), checkpoints.manifests)
         try:
-            if manifest and not self._is_newest:
+            if manifest and (manifest.unchanged or not self._is_newest):
                 verify(checkpoints.folder / manifest.name, manifest)
         except Damaged as damage:
-            raise RdzvError(f"That checkpoint in {checkpoints.folder} is damaged: {damage}. Take another.") from damage
+            raise RdzvError(
+                f"The checkpoint in {checkpoints.folder} is damaged: {damage}. Take another, or take it "
+                "from another machine. If that is the file of an unchanged tensor, the run's own command repairs it."
+            ) from damage
         return manifest
 
     def on_hub(self, hub: Hub) -> Manifest | None:
@@ -79,7 +85,7 @@ def fetch_weights(
         if not (manifest := choice.on_hub(hub)):
             return None
         say(f"Taking the weights of {run} at step {manifest.position.step}, from the coordinator.")
-        return _cached(run, manifest, partial(download_weights, hub, run, manifest))
+        return _cached(run, manifest, partial(download_weights, hub, run, manifest, checkpoints))
 
     try:
         hub = find_hub(endpoint) if Launch.inherited() or not local else None
@@ -97,14 +103,19 @@ def fetch_weights(
     return _cached(run, local, lambda _: weights_file(local, partial(locate, folder)))
 
 
-def download_weights(hub: Hub, run: str, manifest: Manifest, scratch: Path) -> Iterator[bytes]:
-    """The content of the weights' file. It goes on from the downloads that an earlier call left in `scratch`."""
-    for name, file in files_with_weights(manifest).items():
-        download_verified(file, scratch, name, lambda _, target: hub.download(run, manifest, target))
-    return weights_file(manifest, scratch.joinpath)
+def download_weights(hub: Hub, run: str, manifest: Manifest, here: CheckpointDir, scratch: Path) -> Iterator[bytes]:
+    """The content of the weights' file. It fetches what is neither `here` nor left in `scratch` by an earlier call."""
+    files = files_with_weights(manifest)
+    paths = {name: here.unchanged.path(file) for name, file in files.items() if here.unchanged.has(file)}
+    for name in files.keys() - paths.keys():
+        download_verified(files[name], scratch, name, lambda _, target: hub.download(run, manifest, target))
+        paths[name] = scratch / name
+    return weights_file(manifest, paths.__getitem__)
 
 
 def _cached(run: str, manifest: Manifest, content: Callable[[Path], Iterator[bytes]]) -> Path:
+    """Each entry is a whole model, so only the run's last few stay."""
+
     def fill(unfinished: Path) -> None:
         (scratch := unfinished / "downloads").mkdir(parents=True, exist_ok=True)
         with (unfinished / MODEL_FILE).open("wb") as file:
@@ -112,4 +123,10 @@ def _cached(run: str, manifest: Manifest, content: Callable[[Path], Iterator[byt
         shutil.rmtree(scratch)
 
     hashes = [manifest.files[MODEL_FILE].sha256, {path: each.sha256 for path, each in manifest.unchanged.items()}]
-    return cache_entry(f"weights/{digest(hashes, 16)}", fill, label=f"the weights of {run}") / MODEL_FILE
+    entry = cache_entry(f"weights/{digest(run)}/{digest(hashes, 16)}", fill, label=f"the weights of {run}")
+    with suppress(OSError):
+        entry.touch()
+        others = sorted(set(entry.parent.glob("*/")) - {entry}, key=lambda each: each.stat().st_mtime, reverse=True)
+        for old in others[CACHED_FOR_A_RUN - 1 :]:
+            shutil.rmtree(old)
+    return entry / MODEL_FILE

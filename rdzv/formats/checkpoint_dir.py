@@ -24,11 +24,15 @@ class CheckpointDir:
         self.unchanged = UnchangedFiles(folder)
         self._report = report
 
-    def newest_whole(self) -> Manifest | None:
-        """Checks hashes. A damaged checkpoint is reported and set aside, and the one before it is tried."""
+    def newest_whole(self, check_unchanged: bool = True) -> Manifest | None:
+        """Checks hashes. A damaged checkpoint is reported and set aside, and the one before it is tried.
+
+        One damaged file of an unchanged tensor would cost every checkpoint. So only a worker that has failed to do
+        without that file, or to write it again, should `check_unchanged`.
+        """
         for path in self._paths():
             try:
-                return _read_verified(path)
+                return _read_verified(path, check_unchanged)
             except Damaged as damage:
                 self._set_aside(path, damage)
         return None
@@ -150,9 +154,9 @@ def locate(folder: Path, name: str) -> Path:
     return own if is_own else UnchangedFiles(folder.parent).folder / name
 
 
-def verify(folder: Path, manifest: Manifest) -> None:
+def verify(folder: Path, manifest: Manifest, check_unchanged: bool = True) -> None:
     """Only wrong or missing bytes are damage. A read error may be temporary, so it stays an `OSError`."""
-    for name, expected in manifest.all_files.items():
+    for name, expected in (manifest.all_files if check_unchanged else manifest.files).items():
         path = locate(folder, name)
         try:
             if (size := path.stat().st_size) != expected.size:
@@ -163,12 +167,12 @@ def verify(folder: Path, manifest: Manifest) -> None:
             raise Damaged(f"{name} is missing") from error
 
 
-def _read_verified(folder: Path) -> Manifest:
+def _read_verified(folder: Path, check_unchanged: bool) -> Manifest:
     for delay in timeouts.read_retries:
         time.sleep(delay)
         try:
             manifest = _read_manifest(folder)
-            verify(folder, manifest)
+            verify(folder, manifest, check_unchanged)
         except OSError as error:
             problem = error.strerror or error
         else:

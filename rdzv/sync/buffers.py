@@ -11,7 +11,9 @@ from rdzv.base.devices import read_numbers
 from rdzv.group.base import Group
 from rdzv.group.transfer import PackedTensors, broadcast_tensors
 
+# torch 2.13 fails when a tensor with a pending copy grows in place. So copying on write is kept for where it pays.
 COPY_ON_WRITE_FROM_BYTES = 1 << 20
+CHEAP_TO_CLONE_BYTES = 16 << 20  # of all buffers together
 
 
 class _Guess(NamedTuple):
@@ -22,7 +24,7 @@ class _Guess(NamedTuple):
 class BufferBackup:
     """The model's buffers as they were when the step began, so that a failed step can be undone.
 
-    A large one is copied only once something writes to it, so a constant one costs neither time nor memory.
+    Large ones are copied only once something writes to them, so constant ones cost neither time nor memory.
     """
 
     def __init__(self, model: nn.Module, first_shapes: Mapping[str, torch.Size]) -> None:
@@ -38,7 +40,11 @@ class BufferBackup:
 
     def remember(self) -> None:
         self.before = {}  # freed first
-        self.before = {name: self._copy(name, buffer.detach()) for name, buffer in self.live().items()}
+        live = {name: buffer.detach() for name, buffer in self.live().items()}
+        is_costly = sum(buffer.nbytes for buffer in live.values()) > CHEAP_TO_CLONE_BYTES
+        for name, buffer in live.items():
+            is_steady = buffer.nbytes >= COPY_ON_WRITE_FROM_BYTES and buffer.shape == self._first_shapes.get(name)
+            self.before[name] = torch_private.copy_on_write(buffer) if is_costly and is_steady else buffer.clone()
 
     def maybe_changed(self) -> dict[str, torch.Tensor]:
         """The earlier values of all but those that nothing has written to."""
@@ -47,11 +53,6 @@ class BufferBackup:
 
     def roll_back(self) -> None:
         self.assign(self.maybe_changed())
-
-    def _copy(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
-        # torch fails on a `resize_` that grows a tensor with a pending copy, so one that has grown is copied at once.
-        is_steady = buffer.nbytes >= COPY_ON_WRITE_FROM_BYTES and buffer.shape == self._first_shapes.get(name)
-        return torch_private.copy_on_write(buffer) if is_steady else buffer.clone()
 
     @torch.no_grad()
     def assign(self, values: dict[str, torch.Tensor]) -> None:

@@ -29,7 +29,7 @@ def export(
             return _from_disk(folder, choice, target)
         if not (hub := find_hub(endpoint)):
             raise RdzvError(f"The etcd at {endpoint} has no hub, so it keeps no checkpoints. Export on a node.")
-        return retry_if_damaged(partial(_from_hub, hub, choice, target))
+        return retry_if_damaged(partial(_from_hub, hub, folder, choice, target))
     except OSError as error:
         raise RdzvError(f"Cannot write {target}: {error.strerror}.") from error
 
@@ -45,14 +45,15 @@ def _from_disk(folder: RunFolder, choice: Choice, target: Path) -> Manifest:
     return manifest
 
 
-def _from_hub(hub: Hub, choice: Choice, target: Path) -> Manifest:
+def _from_hub(hub: Hub, folder: RunFolder, choice: Choice, target: Path) -> Manifest:
     if not (manifest := choice.on_hub(hub)):
         raise RdzvError(f"Run {choice.run} has no checkpoint on the coordinator. `rdzv runs` lists them.")
     _require_whole_model(choice.run, manifest)
     say(f"Fetching the checkpoint of step {manifest.position.step} from the coordinator.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
-        _write(target, download_weights(hub, choice.run, manifest, Path(scratch)))
+        here = CheckpointDir(folder.checkpoints, say)
+        _write(target, download_weights(hub, choice.run, manifest, here, Path(scratch)))
     return manifest
 
 

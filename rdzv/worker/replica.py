@@ -55,6 +55,8 @@ class Replica(Worker):
     def steps(self) -> Iterator[Step]:
         """The steps that remain. One that a fault interrupted comes again; those that others did are skipped."""
         self._require_entered()
+        if not self._machine:
+            self._state.note_what_is_frozen()
         if not self._cluster.must_meet():
             self._load_final_checkpoint()
         was_complete = self._is_complete

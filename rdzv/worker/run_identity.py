@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn, strided
 
 from rdzv.base.identity import Identity, digest, hash_source
 from rdzv.base.paths import fit_for_a_run
+from rdzv.formats.tensor_bytes import checksums
 from rdzv.sync.settings import shaping
 from rdzv.worker.settings import Settings
 
@@ -34,9 +35,18 @@ def identify(settings: Settings, run: str, model: nn.Module) -> Identity:
     lengths = {"steps": settings.steps, "steps between evaluations": settings.evaluate_every}
     return Identity(
         fixed=_as_text({**settings.fixed, **shaping(settings.sync), "model": layout}),
-        adjustable=_as_text({**settings.adjustable, **lengths, **buckets, "run": run}),
+        adjustable=_as_text({**settings.adjustable, **lengths, **buckets, **_reloaded(settings, model), "run": run}),
         code=_hash_code(settings.code),
     )
+
+
+def _reloaded(settings: Settings, model: nn.Module) -> dict[str, str]:
+    """A heal must not pass on other pretrained weights. On a resume, the checkpoint's own checksums are compared."""
+    if not (keys := set(settings.reloaded_weights)):
+        return {}
+    held = {key: each for key, each in model.state_dict().items() if key in keys and isinstance(each, Tensor)}
+    found = checksums({key: each for key, each in held.items() if not each.is_meta and each.layout == strided})
+    return {"pretrained weights as loaded": f"checksum {digest(sorted(found.items()))}"}
 
 
 def _as_text(values: Mapping[str, object]) -> dict[str, str]:

@@ -20,6 +20,8 @@ class Model(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.rare = nn.Linear(12, 12)  # gets a gradient from a few samples only
         self.unused = nn.Parameter(torch.ones(ballast))
+        # Only the first save sends what is unused. With its optimizer state, this makes every save large.
+        self.busy = nn.Parameter(torch.ones(ballast // 4)) if ballast > 5 else None
         self.head = nn.Linear(12, 3)
         self.register_buffer("scale", torch.linspace(0.5, 1.5, 12))
         if portable:  # torch's builds for Windows and Linux differ in the last bit of fp32 first weights
@@ -30,7 +32,8 @@ class Model(nn.Module):
         x = self.dropout(self.first(self.norm(self.frozen(x)) * self.scale).tanh())
         if is_rare.any():
             x = x + self.rare(x) * is_rare[:, None]
-        return self.head(self.second(x).tanh())
+        logits = self.head(self.second(x).tanh())
+        return logits if self.busy is None else logits * self.busy.mean()
 
 
 class Points(torch.utils.data.Dataset):

@@ -24,6 +24,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 def find_trained(name: str, options: argparse.Namespace) -> Trained:
     """`options` are those of `add_run_options`."""
+    if any(Path(name, config).expanduser().is_file() for config in ("config.json", "adapter_config.json")):
+        raise rdzv.RdzvError(f"{name} is a model's folder, which transformers or peft loads. Here, name the run.")
     if not name.endswith(".safetensors"):
         path = rdzv.fetch_weights(name, Path(options.dir).expanduser(), best=options.best, endpoint=options.endpoint)
     elif options.best:

@@ -5,11 +5,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -48,6 +49,35 @@ class Pretrained:
     def metadata(self) -> dict[str, str]:
         """For the task's `weights_metadata`. `find_base` reads it."""
         return {"base": self.source, "base_hash": self.weights_hash}
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a call of `from_pretrained`, to keep it quiet and to explain its errors."""
+        with quiet_transformers():
+            try:
+                yield
+            except (OSError, ValueError, ImportError) as error:
+                reason = str(error).strip().partition("\n")[0]
+                if "custom code" in reason:
+                    reason = "it needs Python code of its own, which is never run here. Choose another task.model."
+                raise rdzv.RdzvError(f"transformers cannot load {self.source}: {reason}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its progress bars, and without its warning that a new head is untrained."""
+    from transformers.utils import logging
+
+    library: Any = logging
+    verbosity, had_bars = library.get_verbosity(), library.is_progress_bar_enabled()
+    library.set_verbosity_error()
+    library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library.set_verbosity(verbosity)
+        if had_bars:
+            library.enable_progress_bar()
 
 
 def require_installed(*modules: str) -> None:

@@ -166,7 +166,8 @@ class HubServer:
 
     async def _newest(self, request: web.Request) -> web.Response:
         damage: list[str] = []
-        manifest = await asyncio.to_thread(CheckpointDir(self._folder(request).checkpoints, damage.append).newest_whole)
+        checkpoints = CheckpointDir(self._folder(request).checkpoints, damage.append)
+        manifest = await asyncio.to_thread(checkpoints.newest_whole, "check_unchanged" in request.query)
         for line in damage:
             say(line)
         return web.json_response(Newest(manifest=manifest.to_text() if manifest else None, damage=damage).model_dump())

@@ -99,6 +99,7 @@ class CheckpointManager:
         self._lock = threading.Lock()
         self._unwritten: _Save | None = None  # the newest save, if the disk refused it
         self._is_disk_failing = False
+        self._has_load_failed = False
         self._write_failure: str | None = None
         self.hurry = False  # once training is over, an upload may fill the link
         self._uploader = Uploader(hub, folder, keep, send_metrics, self._after_chunk) if hub else None
@@ -109,7 +110,7 @@ class CheckpointManager:
 
         All checkpoints may share a damaged file, so that is first written again, if the `live` state has its tensor.
         """
-        on_hub = self._newest_on_hub()
+        on_hub = self._newest_on_hub(check_unchanged=self._has_load_failed)
         try:
             with suppress(OSError):
                 for manifest in self._wholes.manifests():
@@ -126,13 +127,14 @@ class CheckpointManager:
 
     def newest_shared(self) -> Manifest | None:
         """The newest whole checkpoint that every worker can `read`."""
-        found = self._newest_on_hub() if self._hub else self._newest_here()
+        found = self._newest_on_hub(check_unchanged=True) if self._hub else self._newest_here()
         return self._of_this_run(found).manifest if found else None
 
     def load(self, found: Found, live: Snapshot) -> Snapshot:
         """What `live` has already is taken from there. Raises `Damaged` if the checkpoint is gone, or not whole."""
         manifest, folder = found.manifest, self._wholes.folder / found.manifest.name
         held = already_held(manifest, live)
+        self._has_load_failed = True  # unless it comes to its end
 
         def read_with(get: Callable[[str], Path | bytes]) -> Snapshot:
             lone = {path: get(lone_name(file)) for path, file in manifest.unchanged.items() if path not in held}
@@ -148,6 +150,7 @@ class CheckpointManager:
                 raise Damaged(str(error)) from error
             warn(f"Cannot keep the checkpoint in {self._wholes.folder}: {error.strerror or error}. {DISK_FIX}")
             snapshot = read_with(partial(self._read_into_memory, manifest))
+        self._has_load_failed = False
         self.history.adopt(manifest)
         self.warn_of_changed_code(manifest)
         return snapshot
@@ -241,8 +244,8 @@ class CheckpointManager:
         manifest = self._wholes.newest_whole()
         return Found(manifest, on_hub=False) if manifest else None
 
-    def _newest_on_hub(self) -> Found | None:
-        manifest = patiently(partial(self._hub.newest, self._folder.name)) if self._hub else None
+    def _newest_on_hub(self, check_unchanged: bool) -> Found | None:
+        manifest = patiently(partial(self._hub.newest, self._folder.name, check_unchanged)) if self._hub else None
         return Found(manifest, on_hub=True) if manifest else None
 
     def _of_this_run(self, found: Found) -> Found:

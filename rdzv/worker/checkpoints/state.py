@@ -34,6 +34,10 @@ class State:
             for name, parameter in part.named_parameters()
         }
         self.first_buffer_shapes = {name: buffer.shape for name, buffer in model.named_buffers()}
+        self.note_what_is_frozen()
+
+    def note_what_is_frozen(self) -> None:
+        """So far that is the script's doing, at every start. Any later freeze or thaw is part of the state."""
         self._first_requires_grad = {parameter: parameter.requires_grad for parameter in self.names}
 
     @property
@@ -68,7 +72,7 @@ class State:
             raise RdzvError(f"The saved state holds {sorted(saved)}, but this run has {sorted(self._parts)}.")
         flipped = decode(snapshot.tree.get(REQUIRES_GRAD, {}), {}, copy=False)
         for parameter, name in self.names.items():
-            parameter.requires_grad_(flipped.get(name, parameter.requires_grad))
+            parameter.requires_grad_(flipped.get(name, self._first_requires_grad[parameter]))
         for name, part in self._parts.items():
             content = decode(snapshot.tree[name], snapshot.tensors, copy=not isinstance(part, nn.Module))
             if isinstance(part, torch.optim.Optimizer):

@@ -12,11 +12,11 @@ from train.tasks.chat.files import Row, column_name, read_rows
 
 Message = dict[str, Any]
 
-# Of each list, a row's first column counts.
+# Of each list, a row's first column counts. A prompt is followed by the other prompts and contexts.
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "input")
 ANSWERS = ("output", "completion", "response", "answer")
-CONTEXTS = ("input", "context")
+CONTEXTS = ("context",)
 SYSTEM_PROMPTS = ("system", "system_prompt")
 KNOWN_COLUMNS = {*MESSAGES, *PROMPTS, *ANSWERS, "text"}
 ROLES = {
@@ -30,6 +30,7 @@ ROLES = {
     "tool": "tool",
 }
 PASSED_TO_TEMPLATE = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
+ONE_ROW_A_LINE = 'Save one row on each line, as pandas does with to_json(orient="records", lines=True)'
 FORMS = "messages; conversations (ShareGPT); instruction and output (Alpaca); prompt and completion; or text"
 
 
@@ -39,6 +40,7 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     tools: list[Any] | None = None
     text: str = ""  # plain text, in place of messages
+    unused_columns: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
 
     @property
     def answers(self) -> list[int]:
@@ -63,6 +65,8 @@ def read_conversations(path: Path) -> list[Conversation]:
             empty.append(row.place)
     if not conversations:
         raise rdzv.RdzvError(f"{path} has no row with an answer or a text to learn. A row needs: {FORMS}.")
+    if unused := sorted({name for each in conversations for name in each.unused_columns}):
+        rdzv.say(f"Warning: these columns of {path} are not used: {', '.join(unused)[:200]}. A row needs: {FORMS}.")
     if empty:
         rdzv.say(f"Rows left out, as their answer or text is empty: {len(empty)}. The first is at {empty[0]}.")
     return conversations
@@ -79,24 +83,37 @@ def _conversation(row: Row) -> Conversation:
         raise BadRow(f"is {_shown(value)}, and not an object. A row needs: {FORMS}")
     columns = {column_name(name): cell for name, cell in value.items() if cell is not None}
 
-    def first(names: tuple[str, ...], but: str | None = None) -> str | None:
-        return next((name for name in names if name in columns and name != but), None)
+    used: set[str | None] = set()
+
+    def first(names: tuple[str, ...]) -> str | None:
+        name = next((name for name in names if name in columns and name not in used), None)
+        used.add(name)
+        return name
+
+    def unused() -> frozenset[str]:
+        return frozenset(name for name, cell in columns.items() if name not in used and cell != "")
 
     if name := first(MESSAGES):
         messages = _messages(_list(columns[name], name))
-    elif (prompt := first(PROMPTS)) and (answer := first(ANSWERS)):
+    elif columns.keys() & PROMPTS and (answer := first(ANSWERS)) and (prompt := first(PROMPTS)):
+        if isinstance(columns[prompt], dict):
+            raise BadRow(f"has a whole column as its {prompt}. {ONE_ROW_A_LINE}")
         messages = _turns(columns[prompt], "user", prompt)
-        if (context := first(CONTEXTS, but=prompt)) and (text := _text(columns[context], context)).strip():
-            messages[-1]["content"] += f"\n\n{text}"
+        while context := first((*PROMPTS, *CONTEXTS)):
+            if (text := _text(columns[context], context)).strip() and text != messages[-1]["content"]:
+                messages[-1]["content"] += f"\n\n{text}"
         if isinstance(columns[prompt], list):  # the answers in a prompt are only its context
             messages = [message | {"weight": 0} for message in messages]
+        used.add("history")
         for pair in reversed(_list(columns.get("history") or [], "history")):
             if not (isinstance(pair, list) and len(pair) == 2):
                 raise BadRow(f"has {_shown(pair)} in its history. Each entry must be [prompt, answer]")
             messages[:0] = [*_turns(pair[0], "user", "history"), *_turns(pair[1], "assistant", "history")]
         messages += _turns(columns[answer], "assistant", answer)
-    elif "text" in columns and not first(ANSWERS):
-        return Conversation(row.place, text=_text(columns["text"], "text"))
+    elif not columns.keys() & ANSWERS and first(("text",)):
+        return Conversation(row.place, text=_text(columns["text"], "text"), unused_columns=unused())
+    elif columns and all(isinstance(cell, dict | list) for cell in columns.values()):
+        raise BadRow(f"has whole lists under {', '.join(columns)[:200]}. A row needs: {FORMS}. {ONE_ROW_A_LINE}")
     else:
         raise BadRow(f"has values for {', '.join(columns)[:200] or 'nothing'}. A row needs: {FORMS}")
 
@@ -109,7 +126,9 @@ def _conversation(row: Row) -> Conversation:
         greeting["weight"] = 0
     if "system" not in roles and (name := first(SYSTEM_PROMPTS)) and (text := _text(columns[name], name)).strip():
         messages.insert(0, {"role": "system", "content": text})
-    return Conversation(row.place, messages, _list(columns.get("tools") or [], "tools") or None)
+    used.add("tools")
+    tools = _list(columns.get("tools") or [], "tools") or None
+    return Conversation(row.place, messages, tools, unused_columns=unused())
 
 
 def _turns(value: Any, role: str, name: str) -> list[Message]:
@@ -142,7 +161,8 @@ def _list(value: Any, name: str) -> list[Any]:
         try:
             value = json.loads(value, strict=False)
         except json.JSONDecodeError as error:
-            raise BadRow(f"has {_shown(value)} as its {name}, which is not a JSON list: {error.msg}") from error
+            problem = f"has {_shown(value)} as its {name}, which is not a JSON list: {error.msg}"
+            raise BadRow(f"{problem}. Write that cell with json.dumps, or save the table as Parquet") from error
     if not isinstance(value, list):
         raise BadRow(f"has {_shown(value)} as its {name}. It must be a list")
     return value

@@ -16,21 +16,23 @@ from train.tasks.chat.stored import read_tuning, with_weights
 from train.tasks.pretrained import Pretrained, require_installed
 
 CPU = torch.device("cpu")
+# A QLoRA adapter was trained on the rounded weights, and answers as the run did only on those.
+IN_4_BITS = ", quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type='nf4')"
 
 
 def export_chat(trained: Trained, base: Pretrained, folder: Path, *, merge: bool) -> str:
-    """Writes the adapter, or with `merge` or without LoRA the whole model. Gives the class that loads it."""
+    """Writes the adapter, or with `merge` or without LoRA the whole model. Gives the call that loads it."""
     require_installed("peft")
     tuning, template = read_tuning(trained.metadata), load_template(base)
     weights = load_file(trained.path)
     if tuning.lora_rank and not merge:
         _write_adapter(base, tuning, weights, folder)
-        loader = "peft.AutoPeftModelForCausalLM"
+        loader = f"peft.AutoPeftModelForCausalLM.from_pretrained(FOLDER{IN_4_BITS if tuning.quantize else ''})"
     else:
         model = _whole_model(base, tuning, weights)
         model.generation_config.eos_token_id = stop_tokens(model, template)
         model.save_pretrained(folder)
-        loader = "transformers.AutoModelForCausalLM"
+        loader = "transformers.AutoModelForCausalLM.from_pretrained(FOLDER)"
     template.tokenizer.save_pretrained(folder)
     return loader
 

@@ -1,7 +1,5 @@
 """Loading the pretrained model and its tokenizer, and adding LoRA."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Annotated, Any, Literal
 
@@ -24,7 +22,7 @@ class Tuning(BaseModel, frozen=True):
 def load_config(base: Pretrained) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-    with _explaining(base):
+    with base.loading():
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
     # transformers also has a causal class for BERT, but its attention still sees ahead.
     sees_ahead = config.is_encoder_decoder or any("MaskedLM" in name for name in config.architectures or [])
@@ -39,7 +37,7 @@ def load_config(base: Pretrained) -> Any:
 def load_template(base: Pretrained) -> ChatTemplate:
     from transformers import AutoTokenizer
 
-    with _explaining(base):
+    with base.loading():
         tokenizer = AutoTokenizer.from_pretrained(base.folder, trust_remote_code=False)
     if not tokenizer("a", add_special_tokens=False).input_ids:  # with no files, transformers makes an empty one
         raise rdzv.RdzvError(f"{base.source} has no tokenizer. Save one into it, with `tokenizer.save_pretrained`.")
@@ -49,15 +47,12 @@ def load_template(base: Pretrained) -> ChatTemplate:
 def load_model(base: Pretrained, tuning: Tuning, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """Each tensor goes from the file to the device, in `dtype` or else in the type that it has."""
     from transformers import AutoModelForCausalLM
-    from transformers.utils import logging
 
-    # It would fill the run's log.
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     is_quantized = getattr(load_config(base), "quantization_config", None) is not None
     if is_quantized and tuning.lora_rank is None:
         raise rdzv.RdzvError(f"{base.source} is quantized, so only LoRA can train it. Leave task.lora_rank=null out.")
     options = {"quantization_config": _4bit_config()} if tuning.quantize and not is_quantized else {}
-    with _explaining(base):
+    with base.loading():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             base.folder,
             dtype=dtype or "auto",
@@ -104,14 +99,3 @@ def _4bit_config() -> Any:
     return BitsAndBytesConfig(  # type: ignore[no-untyped-call]
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=False
     )
-
-
-@contextmanager
-def _explaining(base: Pretrained) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        if "custom code" in reason:
-            reason = "it needs Python code of its own, which is never run here. Choose another task.model."
-        raise rdzv.RdzvError(f"transformers cannot load {base.source}: {reason}") from error

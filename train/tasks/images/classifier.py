@@ -1,8 +1,7 @@
 """A pretrained model of transformers with a head for the user's classes, and that model's own preprocessing."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ class Preprocessor:
                 f"{base.source} has no preprocessor_config.json, which says how to prepare a picture. "
                 "Copy it from the model that this one was made from."
             )
-        with _loading(base):
+        with base.loading():
             # Always Pillow, as a PC that has torchvision would else resize differently.
             self.processor: Any = AutoImageProcessor.from_pretrained(
                 base.folder, backend="pil", trust_remote_code=False
@@ -64,7 +63,7 @@ def build_classifier(base: Pretrained, classes: Sequence[str]) -> Any:
     keeps_head = config.id2label == labels
     config.id2label, config.label2id = labels, {name: number for number, name in labels.items()}
     config.problem_type = "single_label_classification"
-    with _loading(base):
+    with base.loading():
         model, loading = AutoModelForImageClassification.from_pretrained(
             base.folder,
             config=config,
@@ -110,7 +109,7 @@ def is_in_head(name: str) -> bool:
 def _read_config(base: Pretrained) -> Any:
     from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, AutoConfig
 
-    with _loading(base):
+    with base.loading():
         config = AutoConfig.from_pretrained(base.folder, trust_remote_code=False)
     if config.model_type == "timm_wrapper":
         raise rdzv.RdzvError(f"{base.source} is a model of timm. Choose one of transformers, {EXAMPLES}.")
@@ -120,30 +119,3 @@ def _read_config(base: Pretrained) -> Any:
             f"Choose one {EXAMPLES}."
         )
     return config
-
-
-@contextmanager
-def _loading(base: Pretrained) -> Iterator[None]:
-    with quiet_transformers():
-        try:
-            yield
-        except (OSError, ValueError, ImportError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise rdzv.RdzvError(f"transformers cannot load {base.source}: {reason}") from error
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without its progress bars, and without its warning that a new head is untrained."""
-    from transformers.utils import logging
-
-    library: Any = logging
-    verbosity, had_bars = library.get_verbosity(), library.is_progress_bar_enabled()
-    library.set_verbosity_error()
-    library.disable_progress_bar()
-    try:
-        yield
-    finally:
-        library.set_verbosity(verbosity)
-        if had_bars:
-            library.enable_progress_bar()

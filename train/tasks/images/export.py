@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from train.preparation.trained import Trained
-from train.tasks.images.classifier import Preprocessor, load_classifier, quiet_transformers
-from train.tasks.pretrained import Pretrained
+from train.tasks.images.classifier import Preprocessor, load_classifier
+from train.tasks.pretrained import Pretrained, quiet_transformers
 
 
 def export_images(trained: Trained, base: Pretrained, folder: Path, *, merge: bool) -> str:
@@ -12,4 +12,4 @@ def export_images(trained: Trained, base: Pretrained, folder: Path, *, merge: bo
     with quiet_transformers():
         load_classifier(trained, base).save_pretrained(folder)
         Preprocessor(base).processor.save_pretrained(folder)
-    return "AutoModelForImageClassification"
+    return "transformers.AutoModelForImageClassification.from_pretrained(FOLDER)"
