@@ -13,9 +13,11 @@ import torch.distributed as dist
 
 import rdzv
 from rdzv.base import devices
+from rdzv.formats.tensor_bytes import checksums
 from rdzv.group.gloo import GlooGroup
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.staging import Staged
+from rdzv.sync.buffers import BufferBackup
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
 from tests.test_sync import Worker
 from tests.workload.checker import check, curves
@@ -106,6 +108,20 @@ def test_no_micro_batch_waits_for_the_gpu(train_text, monkeypatch):
         assert "has finished" in train_text("cuda")[0]
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_checksums_match_the_cpus_and_a_large_buffer_is_copied_only_on_a_write(gpu):
+    tensors = {"large": torch.randn(3001, 3001).bfloat16().t(), "flags": torch.tensor([True, False, True])}
+    assert checksums({name: each.to(gpu) for name, each in tensors.items()}) == checksums(tensors)
+
+    model = torch.nn.Module()
+    model.register_buffer("table", torch.ones(3000, 3000, device=gpu))
+    backup = BufferBackup(model, {"table": model.table.shape})
+    backup.remember()
+    assert model.table.sum() > 0 and not backup.maybe_changed()
+    model.table.data.zero_()
+    backup.roll_back()
+    assert model.table.min() == 1
 
 
 @pytest.mark.parametrize(
