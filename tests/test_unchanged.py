@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import threading
 from contextlib import ExitStack, closing, suppress
 from itertools import product
 from pathlib import Path
@@ -164,21 +165,19 @@ def test_a_damaged_file_that_all_checkpoints_share_is_written_again(capsys, dama
 
 def test_a_kill_at_any_point_of_saving_and_pruning_leaves_whole_checkpoints(tmp_path, monkeypatch):
     """A copy of the folder, taken before each change to it, is what a kill would leave."""
-    copies, is_copying = [], []
+    copies, one_at_a_time = [], threading.Lock()  # no thread may change the folder while another copies it
 
     def copying_first(change):
         def call(*arguments, **options):
-            if not is_copying and FOLDER.checkpoints.exists():
-                is_copying.append(True)
-                with suppress(shutil.Error):  # the training thread's scratch file has just got its name
-                    copies.append(shutil.copytree(FOLDER.checkpoints, tmp_path / f"kill-{len(os.listdir(tmp_path))}"))
-                is_copying.clear()
-            return change(*arguments, **options)
+            with one_at_a_time:
+                if FOLDER.checkpoints.exists():
+                    copies.append(shutil.copytree(FOLDER.checkpoints, tmp_path / f"kill-{len(copies)}"))
+                return change(*arguments, **options)
 
         return call
 
     with monkeypatch.context() as patch:
-        for name in ("rename", "replace", "unlink"):
+        for name in ("rename", "replace", "unlink", "rmdir"):
             patch.setattr(os, name, copying_first(getattr(os, name)))
         train(9, shuffle_now_and_then, width=1000, evaluate_every=1, checkpoint_keep=1)
     assert len(copies) > 40
