@@ -26,10 +26,16 @@ trainer:
   steps: null  # wins over epochs
   epochs: 3
   global_batch: 128  # samples in one step, however many workers share them
-  micro_batch: 32  # samples in one forward pass; workers take whole micro-batches
+  micro_batch: 32  # samples in one forward pass, on this node; auto: the most that fit
   clip_norm: 1.0  # null: no clipping
   eval_every: null  # in steps; null: after each epoch, but at least 100 steps apart
+  monitor: val/loss  # the metric that chooses the best checkpoint
+  monitor_mode: min  # or max
+  patience: null  # stop after so many evaluations in a row without a better value
+  ema: null  # such as 0.999: evaluate and export a moving average of the weights
+  skip_bad_samples: 0  # so many unreadable or NaN samples are named and left out
   init_from: null  # a run, or a .safetensors file, whose weights this run starts from
+  continue_from: null  # a run whose weights and optimizer state this run starts from
   device: auto  # or cpu, cuda, cuda:N, mps
   precision: auto  # or bf16, fp16, fp32, fp64
   tf32: true  # faster, slightly rounder fp32 products on RTX 30-series GPUs and later
@@ -38,7 +44,7 @@ trainer:
 
 checkpoint:
   every_seconds: 60
-  keep: 3  # besides the one with the best validation loss
+  keep: 3  # besides the best one
 
 # Hydra's timestamped folders would differ on every node and restart. The run's folder takes their place.
 hydra:

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import rdzv
+from tests.in_process.trainers import case, through_faults
 from tests.workload.checker import curves, newest
 from tests.workload.job import Job
+from tests.workload.ordinary import Regression, assert_ends_as, batches, plain_loop
 from tests.workload.prose import ProseJob
 from train import evaluate
 from train.hydra_app import run_with_hydra
@@ -50,3 +52,9 @@ def test_other_data_is_refused_by_its_fingerprint(train_here):
     Path("data-seed").write_text("7")
     with pytest.raises(rdzv.RdzvError, match="data: 101 samples"):
         train_here(*TOY, "run=it")
+
+
+def test_a_task_ends_as_a_plain_loop_does_through_a_kill_a_heal_and_a_resume(tmp_path):
+    run, task = through_faults(tmp_path, case(Regression)), Regression()
+    *_, model = plain_loop(task, batches(task.build_data()[0]))
+    assert_ends_as(run.mac.run_folder, model)

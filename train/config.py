@@ -28,12 +28,18 @@ class TrainerConfig(Section):
     steps: Count | None
     epochs: Positive
     global_batch: Count
-    micro_batch: Count
+    micro_batch: Count | Literal["auto"]
     clip_norm: Positive | None
     eval_every: Count | None
     device: str
     precision: Precision
+    monitor: str = "val/loss"
+    monitor_mode: Literal["min", "max"] = "min"
+    patience: Count | None = None
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    skip_bad_samples: Annotated[int, Field(ge=0)] = 0
     init_from: Name | None = None
+    continue_from: Name | None = None
     tf32: bool = True
     compile: bool = False
     loader_workers: Annotated[int, Field(ge=0)] | None

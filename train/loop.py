@@ -41,8 +41,10 @@ class Trainer:
         self.reporter.loop_started()
         for step in local.steps():
             if step.is_evaluation:
-                self.evaluate(local, step)
+                with local.updater.evaluation_weights():
+                    self.evaluate(local, step)
             else:
+                local.updater.prepare(step.number)
                 self.learn(local, step)
 
     def learn(self, local: LocalModel, step: rdzv.Step) -> None:
@@ -59,7 +61,7 @@ class Trainer:
             return
 
         rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
-        self.reporter.log("train/lr", local.updater.update(step.number))
+        self.reporter.log_all(local.updater.update(step.number))
         self.reporter.step_done(step, self.setup.order.samples_in(step.number), time.perf_counter() - started)
 
     @torch.no_grad()
@@ -74,6 +76,7 @@ class Trainer:
         if not step.commit():
             return
 
+        local.updater.evaluated(step.metrics)
         self.reporter.evaluation_done(step)
         if step.per_sample:
             self.reporter.log_all(self.task.summarize(step.per_sample))

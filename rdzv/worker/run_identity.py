@@ -33,9 +33,11 @@ def identify(settings: Settings, run: str, model: nn.Module) -> Identity:
     layout = f"{size:,} parameters (layout {digest(shapes, 8)})"
     buckets = {"sync.bucket_mb": float(settings.sync.bucket_mb)}
     lengths = {"steps": settings.steps, "steps between evaluations": settings.evaluate_every}
+    rules = {key: getattr(settings, key) for key in ("monitor", "monitor_mode", "patience", "skip_bad_samples")}
+    adjustable = {**settings.adjustable, **lengths, **buckets, **rules, **_reloaded(settings, model), "run": run}
     return Identity(
         fixed=_as_text({**settings.fixed, **shaping(settings.sync), "model": layout}),
-        adjustable=_as_text({**settings.adjustable, **lengths, **buckets, **_reloaded(settings, model), "run": run}),
+        adjustable=_as_text(adjustable),
         code=_hash_code(settings.code),
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from rdzv.base.errors import RdzvError
 from rdzv.sync.settings import Sync
@@ -46,6 +47,20 @@ class Settings:
     evaluate_every: int | None = None
     """Yield an evaluation after every so many steps, and after the last one."""
 
+    monitor: str = "loss"
+    """The metric of the evaluations that chooses the best checkpoint."""
+
+    monitor_mode: Literal["min", "max"] = "min"
+
+    patience: int | None = None
+    """End the run after so many evaluations in a row without a better `monitor`."""
+
+    micro_batch: int | Literal["auto"] | None = None
+    """This worker's. If the workers differ in it, or one has "auto", a `Loader` shares out ranges of samples."""
+
+    skip_bad_samples: int = 0
+    """So many unreadable or NaN samples may be left out by the run's loaders."""
+
     loss_scaling: bool = False
     """Set this on a worker that computes in fp16."""
 
@@ -68,9 +83,11 @@ class Settings:
     checkpoint_keep: int = 3
 
     def __post_init__(self) -> None:
-        for name in ("steps", "evaluate_every", "checkpoint_keep"):
+        for name in ("steps", "evaluate_every", "patience", "checkpoint_keep"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise RdzvError(f"Settings.{name} is {value}, but must be at least 1.")
+        if self.monitor_mode not in ("min", "max"):
+            raise RdzvError(f'Settings.monitor_mode is {self.monitor_mode!r}, but must be "min" or "max".')
         for key, value in self.weights_metadata.items():
             if not (isinstance(key, str) and isinstance(value, str)):
                 raise RdzvError(f"weights_metadata holds only texts, but has {key!r}: {value!r}. Use json.dumps.")

@@ -156,12 +156,7 @@ class Node:
         launch = Launch(access=access, rdzv_id="it", node=self.id, min_nodes=fewest, max_nodes=most, lease_seconds=1)
         try:
             self._cluster = ElasticCluster(launch, self.etcd, self.hub_route and self.hub_route.client)
-            self.model, optimizer = workload.build()
-            self.settings = replace(self.run.settings, directory=self.folder / "outputs")
-            with _Mortal(
-                {"model": self.model, "optimizer": optimizer}, self.settings, cluster=self._cluster
-            ) as replica:
-                self._train(replica, optimizer)
+            self._work()
         except Killed:
             self.ending = "killed"
         except SystemExit:
@@ -170,6 +165,12 @@ class Node:
             self.ending = error
         else:
             self.ending = "finished"
+
+    def _work(self):
+        self.model, optimizer = workload.build()
+        self.settings = replace(self.run.settings, directory=self.folder / "outputs")
+        with Mortal({"model": self.model, "optimizer": optimizer}, self.settings, cluster=self._cluster) as replica:
+            self._train(replica, optimizer)
 
     def _train(self, replica, optimizer):
         for step in replica.steps():
@@ -193,7 +194,7 @@ class Node:
                 self.reach(f"after {place}")
 
 
-class _Mortal(rdzv.Replica):
+class Mortal(rdzv.Replica):
     def __exit__(self, kind, error, trace):
         """A killed worker only lets go of its threads and sockets."""
         return self._opened.close() if kind is Killed else super().__exit__(kind, error, trace)

@@ -1,6 +1,5 @@
 """Which settings make a run what it is, and which may change on a resume."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -13,15 +12,14 @@ from train.identity.fingerprint import fingerprint
 from train.identity.local_keys import is_local
 from train.preparation.run_setup import RunSetup
 
-FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
-
 
 def run_settings(
     setup: RunSetup, first_weights: str | None, also_adjustable: Mapping[str, str] | None = None
 ) -> rdzv.Settings:
     """`first_weights`: the hash of those that `trainer.init_from` names."""
-    config = setup.config
-    adjustable = {"trainer.micro_batch": config.trainer.micro_batch, "parallel": config.parallel.mode}
+    config, trainer = setup.config, setup.config.trainer
+    in_lockstep = {} if config.parallel.mode == "data" else {"trainer.micro_batch": trainer.micro_batch}
+    adjustable = {**in_lockstep, "parallel": config.parallel.mode}
     return rdzv.Settings(
         steps=setup.steps,
         name=re.sub(r"\W+", "-", config.task_name).strip("-"),
@@ -29,7 +27,12 @@ def run_settings(
         fixed=_fixed_settings(setup, first_weights),
         adjustable={**adjustable, **(also_adjustable or {})},
         code=[setup.task.task, config],
-        evaluate_every=_steps_between_evaluations(setup),
+        evaluate_every=setup.evaluate_every,
+        monitor=trainer.monitor.removeprefix("val/"),
+        monitor_mode=trainer.monitor_mode,
+        patience=trainer.patience,
+        micro_batch=trainer.micro_batch,
+        skip_bad_samples=trainer.skip_bad_samples,
         loss_scaling=setup.hardware.precision == "fp16",
         sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
         sweep=present_job(),
@@ -61,10 +64,3 @@ def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any
 
 def _as_int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _steps_between_evaluations(setup: RunSetup) -> int | None:
-    if setup.validation_loader is None:
-        return None
-    epoch = setup.order.steps_per_epoch
-    return setup.config.trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch)

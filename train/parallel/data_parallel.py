@@ -34,7 +34,8 @@ class DataParallel(Strategy):
     def make_worker(self) -> rdzv.Replica:
         self.setup.start_loaders()
         warm_up(self.whole_model, self.setup)
-        self._replica = rdzv.Replica({"model": self.whole_model, "optimizer": self._updater.optimizer}, self._settings)
+        state = {"model": self.whole_model, **self._updater.state, **self.setup.state}
+        self._replica = rdzv.Replica(state, self._settings)
         return self._replica
 
     def work(self, train: Callable[[LocalModel], None]) -> None:

@@ -14,6 +14,8 @@ def strategy_type(config: Config) -> type[Strategy]:
     only_data = f"it works with parallel=data only, and not with parallel={mode}"
     require(config.sync.mode == "exact", "sync", config.sync.mode, only_data)
     require(not config.trainer.compile, "trainer.compile", "true", only_data)
+    require(config.trainer.micro_batch != "auto", "trainer.micro_batch", "auto", only_data)
+    require(not config.trainer.skip_bad_samples, "trainer.skip_bad_samples", config.trainer.skip_bad_samples, only_data)
 
     # Only now, since torch's FSDP, DTensor and pipelining take seconds to import.
     from train.parallel.fsdp import Fsdp

@@ -65,7 +65,7 @@ class ShardedStrategy(Strategy):
                 team.wait_for_more(str(reason))
                 return
             updater = ShardedUpdater(self.setup, model, team)
-            state: dict[str, rdzv.Stateful] = {"model": model, "optimizer": updater.optimizer}
+            state = {"model": model, **updater.state, **self.setup.state}
             train(LocalModel(model, updater, partial(team.steps, state, same_samples=self.same_samples), run_pipeline))
 
         self.team.work(shard_and_train)
@@ -111,7 +111,7 @@ class ShardedUpdater(Updater):
         super().__init__(setup, model)
         self._team = team
 
-    def update(self, step: int) -> float:
+    def update(self, step: int) -> dict[str, float]:
         with implicit_replication():  # the optimizer takes sharded and whole parameters together
             return super().update(step)
 

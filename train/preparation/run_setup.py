@@ -9,6 +9,8 @@ from train.hardware.devices import Hardware
 from train.targets import build
 from train.task import CheckedTask
 
+FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
+
 
 class RunSetup:
     def __init__(self, config: Config) -> None:
@@ -31,6 +33,18 @@ class RunSetup:
             lengths = self.task.sample_lengths(validation)
             whole = rdzv.Order.for_validation(len(validation), trainer.micro_batch, config.seed, lengths=lengths)
             self.validation_loader = self._loader(validation, whole)
+
+    @property
+    def evaluate_every(self) -> int | None:
+        if self.validation_loader is None:
+            return None
+        epoch = self.order.steps_per_epoch
+        return self.config.trainer.eval_every or epoch * math.ceil(FEWEST_STEPS_BETWEEN_EVALUATIONS / epoch)
+
+    @property
+    def state(self) -> dict[str, rdzv.Stateful]:
+        """What the data adds to a checkpoint."""
+        return {}
 
     def start_loaders(self) -> None:
         self.loader.start()
