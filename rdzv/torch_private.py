@@ -46,6 +46,11 @@ def is_unwritten(tensor: "torch.Tensor", clone: "torch.Tensor") -> bool:
     return torch._C._is_cow_tensor(clone) and place(tensor) == place(clone)  # type: ignore[attr-defined]
 
 
+def own_buffers(module: "torch.nn.Module") -> "dict[str, torch.Tensor | None]":
+    """The live table. Going through `named_buffers` at every step would take far longer."""
+    return module._buffers
+
+
 def replace_backend(name: str, create: Callable[[Any], Any]) -> None:
     """The public `register` refuses a name that is taken."""
     from torch.distributed.elastic.rendezvous.api import rendezvous_handler_registry

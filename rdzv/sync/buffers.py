@@ -1,6 +1,7 @@
 """Buffers that a forward pass changes, such as BatchNorm's. As under DDP, every worker takes one worker's."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ CHEAP_TO_CLONE_BYTES = 16 << 20  # of all buffers together
 
 class _Guess(NamedTuple):
     source: int
-    indices: frozenset[int]
+    names: frozenset[str]
 
 
 class BufferBackup:
@@ -30,13 +31,25 @@ class BufferBackup:
     def __init__(self, model: nn.Module, first_shapes: Mapping[str, torch.Size]) -> None:
         self._model = model
         self._first_shapes = first_shapes
-        # Sparse ones, such as a graph's edges, are taken to be constant. Meta ones are on another worker.
-        dense = {name for name, each in model.named_buffers() if each.layout == torch.strided and not each.is_meta}
-        self.names = sorted(dense & model.state_dict().keys()) if dense else []
+        self._tables = [
+            (f"{path}." if path else "", torch_private.own_buffers(module)) for path, module in model.named_modules()
+        ]
+        self._is_saved: dict[str, bool] = {}
         self.before: dict[str, torch.Tensor] = {}
 
     def live(self) -> dict[str, torch.Tensor]:
-        return {name: self._model.get_buffer(name) for name in self.names}
+        """A forward pass may make a buffer, or set one to None."""
+        # Sparse ones, such as a graph's edges, are taken to be constant. Meta ones are on another worker.
+        first_names: dict[torch.Tensor, str] = {}  # layers may share one
+        for prefix, table in self._tables:
+            for name, buffer in table.items():
+                if buffer is not None and buffer.layout == torch.strided and not buffer.is_meta:
+                    first_names.setdefault(buffer, prefix + name)
+        found = {name: buffer for buffer, name in first_names.items()}
+        if found.keys() - self._is_saved.keys():
+            saved = self._model.state_dict().keys()
+            self._is_saved |= {name: name in saved for name in found}
+        return {name: buffer for name, buffer in found.items() if self._is_saved[name]}
 
     def remember(self) -> None:
         self.before = {}  # freed first
@@ -49,18 +62,29 @@ class BufferBackup:
     def maybe_changed(self) -> dict[str, torch.Tensor]:
         """The earlier values of all but those that nothing has written to."""
         now = self.live()
-        return {name: then for name, then in self.before.items() if not torch_private.is_unwritten(now[name], then)}
+        return {
+            name: then
+            for name, then in self.before.items()
+            if name not in now or not torch_private.is_unwritten(now[name], then)
+        }
 
     def roll_back(self) -> None:
         self.assign(self.maybe_changed())
 
     @torch.no_grad()
     def assign(self, values: dict[str, torch.Tensor]) -> None:
+        now = self.live()
         for name, value in values.items():
-            buffer = self._model.get_buffer(name)
-            if buffer.shape != value.shape:
-                buffer.data = buffer.new_empty(value.shape)
-            buffer.copy_(value)
+            if (buffer := now.get(name)) is None:
+                path, _, own_name = name.rpartition(".")
+                owner = self._model.get_submodule(path)
+                nearest = next(chain(owner.parameters(), self._model.parameters()), value)
+                vars(owner).pop(own_name, None)  # a plain None may hold its place
+                owner.register_buffer(own_name, value.to(nearest.device, copy=True))
+            elif _is_alike(buffer, value) and 0 not in buffer.stride():  # what `expand` gave cannot be written to
+                buffer.copy_(value)
+            else:
+                buffer.data = value.to(buffer.device, copy=True)
 
 
 class BufferSync:
@@ -69,43 +93,69 @@ class BufferSync:
     def __init__(self, backup: BufferBackup, group: Group) -> None:
         self._backup = backup
         self._group = group
-        self._names = backup.names
+        self._names: list[str] | None = None  # those that all workers have; known once they have healed
         self._guess: _Guess | None = None
         self._packed: PackedTensors | None = None
 
     def send(self) -> tuple[str, bool]:
-        """Gives what to tell the others: which buffers have changed, as a mask, and whether any has a new shape."""
+        """Gives what to tell the others: which buffers have changed, as a mask, and whether any has a new form.
+
+        A new form is another shape or type, or having come or gone.
+        """
         if self._group.size == 1:
             return "0", False
         now, before = self._backup.live(), self._backup.before
-        alike = {name: now[name].shape == then.shape for name, then in before.items()}
+        names = self._names = sorted(before) if self._names is None else self._names
+        alike = {name for name, then in before.items() if name in now and _is_alike(now[name], then)}
         differ = {
-            name: (now[name] != then).any() if alike[name] else torch.tensor(True)
+            name: (now[name] != then).any() if name in alike else torch.tensor(True)
             for name, then in self._backup.maybe_changed().items()
         }
         differs = dict(zip(differ, read_numbers(list(differ.values())), strict=True))
-        mask = sum(differs.get(name, False) << index for index, name in enumerate(self._names))
+        mask = sum(differs.get(name, False) << index for index, name in enumerate(names))
         if self._guess:
-            names = [self._names[index] for index in sorted(self._guess.indices)]
-            self._packed = PackedTensors({name: (now if alike[name] else before)[name] for name in names})
+            guessed = sorted(self._guess.names & before.keys())
+            self._packed = PackedTensors({name: (now if name in alike else before)[name] for name in guessed})
             self._packed.start(self._group, self._guess.source)
-        return f"{mask:x}", not all(alike.values())
+        return f"{mask:x}", not (alike == now.keys() == set(names))
 
     def settle(self, reports: Sequence[tuple[str, bool]], weights: Sequence[float]) -> None:
         masks = [int(mask, 16) for mask, _ in reports]
-        changed = frozenset(index for index in range(len(self._names)) if any(mask >> index & 1 for mask in masks))
+        changed = {name for index, name in enumerate(self._names or ()) if any(mask >> index & 1 for mask in masks)}
         guess, packed, self._packed = self._guess, self._packed, None
+        busiest = weights.index(max(weights))
+        has_new_form = any(is_new for _, is_new in reports)
+        if has_new_form:
+            changed &= self._agree_on_names(weights)
+            self._guess = guess = None
         if not changed:
             return
-        busiest = weights.index(max(weights))
-        is_reshaped = any(reshaped for _, reshaped in reports)
-        if guess and packed and changed <= guess.indices and weights[guess.source] and not is_reshaped:
-            source, values = guess.source, packed.open()
+        if guess and packed and changed <= guess.names and weights[guess.source]:
+            if self._group.rank != guess.source:
+                self._backup.assign(packed.open())
         else:
+            self._take_from(busiest, changed)
+        self._guess = _Guess(busiest, frozenset(changed | (guess.names if guess else set())))
+
+    def _agree_on_names(self, weights: Sequence[float]) -> set[str]:
+        """A new buffer goes to all, from the busiest worker that has it. Gives the earlier ones that all still have."""
+        held = [set(each) for each in self._group.gather(list(self._backup.live()))]
+        known = set(self._names or ())
+        kept = known.intersection(*held)
+        self._names = sorted(kept | (set().union(*held) - known))
+        for rank in sorted(range(len(held)), key=lambda rank: -weights[rank]):
+            if new := held[rank] - known:
+                self._take_from(rank, new)
+                known |= new
+        return kept
+
+    def _take_from(self, source: int, names: set[str]) -> None:
+        if self._group.rank == source:
             now = self._backup.live()
-            own = {name: now[name] for index, name in enumerate(self._names) if index in changed}
-            source = busiest
-            values = broadcast_tensors(self._group, source, own if self._group.rank == source else None)
-        if self._group.rank != source:
-            self._backup.assign(values)
-        self._guess = _Guess(busiest, changed | (guess.indices if guess else frozenset()))
+            broadcast_tensors(self._group, source, {name: now[name] for name in sorted(names)})
+        else:
+            self._backup.assign(broadcast_tensors(self._group, source, None))
+
+
+def _is_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
