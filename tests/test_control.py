@@ -10,14 +10,19 @@ import urllib3
 from rich.console import Console
 
 import rdzv
+from rdzv.base.paths import RunFolder
 from rdzv.formats.hub_messages import StoredRun
+from rdzv.formats.metrics import Batch
+from rdzv.formats.recorder import Recorder
 from rdzv.membership.status import NodeReport, WorkerReport
 from rdzv.tools.control.status import describe
 from rdzv.tools.control.tables import status_view
 from rdzv.torchrun import machine_status
 from tests.harness.commands import typed
-from tests.harness.lab import BIN, ROOT, free_port
+from tests.harness.lab import BIN, MAIN, ROOT, free_port
 from tests.harness.processes import until
+from tests.in_process.trainers import case
+from tests.workload.chatty import Chatty
 from tests.workload.checker import check, curves
 from tests.workload.job import Job, arm, full_speed, trains
 
@@ -41,13 +46,48 @@ def test_status_says_who_waits_logs_keep_a_traceback_and_stop_ends_even_a_waitin
     assert re.search(
         r"(?s)Traceback.*in in_user_code.*KeyError: 'a bug in the task'", "\n".join(coordinator.logs("crash"))
     )
+    (crashed,) = coordinator.status("crash")
+    assert (crashed.state, crashed.cause) == ("crashed", "KeyError: 'a bug in the task'")
     job.start(pc, "optimizer.lrr=1", flags=["--rdzv_id=typo"], nnodes=1).wait("failure")
     assert "Did you mean optimizer.lr?" in "".join(coordinator.logs("typo"))
     for name, process in {"plain": plain, "lonely": lonely}.items():
         coordinator.stop(name)
         assert "Stopped from the coordinator" in process.wait(0)
+    assert {run.name: run.state for run in coordinator.status()} == {"crash": "crashed", "typo": "crashed"}
+    assert re.search(r"typo crashed on \S+ There is no setting", typed("status", f"--endpoint={lab.endpoint}"))
     with pytest.raises(rdzv.RdzvError, match="No run called crash is live"):
         coordinator.stop("crash")
+
+
+@pytest.mark.slow
+def test_prints_are_logged_once_even_before_a_kill_and_a_resume_undoes_the_crash(lab, serve_here):
+    serve_here()
+    coordinator, pc = rdzv.Coordinator(lab.endpoint), lab.machine("pc")
+    script = [MAIN, *case(Chatty), "run=it", "trainer.steps=99999"]
+    (pc.folder / "kill").touch()
+    pc.torchrun(*script, nnodes=1, flags=["--nproc_per_node=2"], env={"PYTHONHASHSEED": None}).wait("failure")
+    (run,) = coordinator.status()
+    assert (run.name, run.state) == ("it", "crashed")
+    assert re.fullmatch(r"Worker \d was killed by SIGKILL", run.cause)
+    log = "\n".join(coordinator.logs("it", run.crashed_on))
+    (first, first_hash), (second, second_hash) = sorted(re.findall(r"/(\d) +Building the task, hash (\S+)", log))
+    assert (first, second, first_hash) == ("0", "1", second_hash)
+    assert re.search(r"/\d +Last words", log)
+
+    (pc.folder / "kill").unlink()
+    node = pc.torchrun(*script, "trainer.loader_workers=1", nnodes=1)
+    node.expect("In a loader")
+    node.expect("step 1/")
+    with pytest.raises(rdzv.RdzvError, match=f"no log of a node called attic. It has: {run.crashed_on}, "):
+        list(coordinator.logs("it", "attic", follow=True))
+    node.ctrl_c()
+    node.wait("any")
+    assert [(run.state, run.cause) for run in coordinator.status()] == [("stopped", None)]
+    lines = [
+        text for _, _, name, text in (each.split(maxsplit=3) for each in coordinator.logs("it")) if "/" not in name
+    ]
+    assert [lines.count(each) for each in ("Said while building", "Said in a step", "100%")] == [1, 1, 1]
+    assert "In a loader" in lines
 
 
 def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, serve_here):
@@ -55,7 +95,11 @@ def test_a_nodes_logs_are_those_of_its_workers_and_of_no_other_machine(lab, serv
     (logs := lab.mac.folder / "outputs/runs/it/logs").mkdir(parents=True)
     for worker in ("pc", "pc-2", "Attic-0", "Attic-1"):
         (logs / f"worker-{worker}.log").write_text("2026-01-01 12:00:00 Hello\n")
-    for node, expected in {"pc": ["pc"], "PC-2": ["pc-2"], "attic": ["Attic-0", "Attic-1"]}.items():
+    recorder = Recorder(RunFolder(lab.mac.folder / "outputs", "it"))
+    for worker in ("pc/0", "pc/1", "pc/2", "pc-0", "pc-2/0"):
+        recorder.add(Batch(worker=worker, recipe="0", lines=["2026-01-01 12:00:00 Hello"]))
+    cases = {"pc": ["pc", "pc/0", "pc/1", "pc/2"], "pc/2": ["pc/2"], "PC-2": ["pc-2", "pc-2/0"]}
+    for node, expected in {**cases, "attic": ["Attic-0", "Attic-1"]}.items():  # the last as version 0.1.0 stored it
         assert [entry.split()[2] for entry in rdzv.Coordinator(lab.endpoint).logs("it", node)] == expected
 
 
@@ -76,6 +120,9 @@ def test_a_sweep_gives_a_run_for_each_job_outlives_a_divergence_and_takes_a_late
     check(lab.mac.run_folder("grid,optimizer.lr=0.003"), job)
     assert len(curves(lab.mac.run_folder("grid,optimizer.lr=0.001"))["train/loss"]) == 200
 
+    runs = rdzv.Coordinator(lab.endpoint).status("grid")
+    assert [run.state for run in runs] == ["finished", "finished", "crashed"]
+    assert "turned" in runs[-1].cause
     assert typed("logs", "grid", f"--endpoint={lab.endpoint}").count("has finished") >= 2
 
     def learning_rates():

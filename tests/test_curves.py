@@ -1,7 +1,9 @@
 """One curve from many reports, on disk and in a real TensorBoard."""
 
 import re
+from functools import partial
 
+import numpy as np
 import pytest
 import urllib3
 from hypothesis import given
@@ -11,6 +13,7 @@ from rdzv.base.errors import DiskError, Unreachable
 from rdzv.client.outbox import MetricsOutbox
 from rdzv.formats.event_file import EventFile
 from rdzv.formats.metrics import Batch
+from rdzv.worker.loggable import as_value
 from tests.harness.lab import free_port
 from tests.harness.processes import until
 from tests.workload.checker import curves
@@ -86,7 +89,7 @@ def test_reports_that_one_process_could_not_deliver_go_with_the_next(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_text_as_text(lab):
+def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_every_kind_of_value(lab):
     def get(path):
         try:
             response = urllib3.request("GET", f"http://127.0.0.1:{port}/data/plugin/{path}", retries=False)
@@ -106,5 +109,18 @@ def test_a_running_tensorboard_follows_a_rewritten_curve_and_shows_text_as_text(
     file.add(batch([4], 2.0, recipe="b"))
     file.add(Batch(worker="w", recipe="b", points=[("samples", 4, "# <b>x</b>\n```\n[a](b)", 1.0)]))
     until(lambda: shown() == [(1, 1), (2, 1), (3, 1), (4, 2)], lambda: f"the new curve, not {shown()}")
+    rich = {"picture": np.ones((2, 3)), "spread": np.arange(9.0), "flat": np.ones(9), "sound": (np.zeros(80), 8000)}
+    file.add(Batch(worker="w", recipe="b", points=[(tag, 4, as_value(each), 1.0) for tag, each in rich.items()]))
+    for tag in ("spread", "flat"):
+        ((_, _, buckets),) = until(partial(get, f"histograms/histograms?run=mine/tensorboard&tag={tag}"), tag)
+        assert sum(count for *_, count in buckets) == 9
+    assert get("distributions/distributions?run=mine/tensorboard&tag=spread")
+    for listing, tag, route, start in [
+        ("images/images", "picture", "images/individualImage", b"\x89PNG"),
+        ("audio/audio", "sound", "audio/individualAudio", b"RIFF"),
+    ]:
+        (entry,) = until(partial(get, f"{listing}?run=mine/tensorboard&tag={tag}"), tag)
+        reply = urllib3.request("GET", f"http://127.0.0.1:{port}/data/plugin/{route}?{entry['query']}")
+        assert reply.data.startswith(start)
     (text,) = until(lambda: get("text/text?run=mine/tensorboard&tag=samples"), "the text")
     assert "# &lt;b&gt;x&lt;/b&gt;\n```\n[a](b)" in text["text"]

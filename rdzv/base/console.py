@@ -5,8 +5,8 @@ import re
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -35,6 +35,16 @@ class Console:
 
 
 current_console = ContextVar("console", default=Console())  # noqa: B039
+is_logged = ContextVar("is_logged", default=False)  # whether the text that is being written is in the run's log
+
+
+@contextmanager
+def logged_already() -> Iterator[None]:
+    token = is_logged.set(True)
+    try:
+        yield
+    finally:
+        is_logged.reset(token)
 
 
 def plain(text: str) -> str:
@@ -52,7 +62,8 @@ def say(message: str) -> None:
     message = plain(message)
     console = current_console.get()
     if not console.muted:
-        console.write(message + "\n")
+        with logged_already() if console.listeners else nullcontext():
+            console.write(message + "\n")
     for listener in tuple(console.listeners):
         listener(message)
 

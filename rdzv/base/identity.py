@@ -3,26 +3,50 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from rdzv.base.model_outline import ModelOutline
+
 MOST_DIFFERENCES_SHOWN = 12
+_BUILT = {"model", "data"}  # the keys of `fixed` that a script works out, as opposed to its settings
+
+_unpacked = lru_cache(maxsize=16)(ModelOutline.unpack)  # membership compares the workers at every step
 
 
 class Identity(BaseModel, frozen=True):
     fixed: dict[str, str] = {}  # shapes the result, so it never changes
     adjustable: dict[str, str] = {}  # the same on all workers, but a resume may change it
     code: dict[str, str] = {}  # a hash for each module; a resume may change it, with a warning
+    outline: str = ""  # a packed `ModelOutline`; version 0.1.0 stored none
 
     def differences(self, theirs: "Identity") -> list[str]:
         """Why this worker cannot work beside one that has `theirs`."""
         return [
-            *compare(self.fixed, theirs.fixed),
+            *self._other_making(theirs, compares_constants=True, compares_frozen=True),
             *compare(self.adjustable, theirs.adjustable),
             *(f"the code of {module} differs" for module in self.changed_code(theirs)),
         ]
+
+    def differences_from_stored(self, stored: "Identity") -> list[str]:
+        """Why this worker cannot resume from a checkpoint. Changed code may mean to change a constant."""
+        return self._other_making(stored, compares_constants=not self.changed_code(stored), compares_frozen=False)
+
+    def _other_making(self, theirs: "Identity", *, compares_constants: bool, compares_frozen: bool) -> list[str]:
+        found = compare(self.fixed, theirs.fixed)
+        if self.outline == theirs.outline and not found:
+            return []
+        if not ((own := _unpacked(self.outline)) and (other := _unpacked(theirs.outline))):
+            return found
+        if any(self.fixed.get(key) != theirs.fixed.get(key) for key in {*self.fixed, *theirs.fixed} - _BUILT):
+            return found  # other settings explain any other model
+        layout = own.other_layout(other)
+        found += layout or (own.other_frozen(other) if compares_frozen else [])
+        found += own.other_constants(other) if compares_constants else []
+        return found + own.other_hash_seed(other) if found else []
 
     def changed_code(self, theirs: "Identity") -> list[str]:
         # Which modules get imported may depend on the machine, so only those in common count.

@@ -93,5 +93,9 @@ class RunFolder:
         return self.path / "logs"
 
     @property
+    def crash(self) -> Path:
+        return self.path / "crash.json"
+
+    @property
     def outbox(self) -> Path:
         return self.path / "outbox"

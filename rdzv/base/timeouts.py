@@ -23,6 +23,7 @@ class Timeouts:
     metrics_interval: float = 1
     metrics_before_checkpoint: float = 2
     metrics_flush: float = 2
+    crash_report: float = 10  # a node that has crashed tries so long to say why
 
     # Forming a group
     last_call: float = 5  # the first worker waits so long for those that are still starting

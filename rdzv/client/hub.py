@@ -20,6 +20,7 @@ from rdzv.base.timeouts import timeouts
 from rdzv.client.access import Access
 from rdzv.client.etcd import Etcd
 from rdzv.client.http_client import Stream, request_untrusted
+from rdzv.formats.crash import Crash
 from rdzv.formats.hub_messages import (
     CHUNK_BYTES,
     LISTING,
@@ -94,6 +95,12 @@ class Hub:
 
     def record(self, run: str, batch: Batch) -> None:
         self._post(run, "records", batch, seconds=timeouts.hub_short_reply)
+
+    def set_crash(self, run: str, crash: Crash | None) -> None:
+        if crash:
+            self._post(run, "crash", crash, seconds=timeouts.hub_short_reply)
+        else:
+            self._request("DELETE", _run_path(run, "crash"), timeouts.hub_short_reply)
 
     def newest(self, run: str, check_unchanged: bool = False) -> Manifest | None:
         """As `CheckpointDir.newest_whole`."""

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from rdzv.base.files import replacing
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
 from rdzv.formats.metrics import MOST_IN_A_BATCH, Batch, Point, Value, local_clock, stamped
+
+PORTION_CHARACTERS = 1 << 20
 
 
 class MetricsOutbox:
@@ -120,12 +123,26 @@ class MetricsOutbox:
 
 
 def _in_batches(points: list[Point], lines: list[str]) -> Iterator[dict[str, Any]]:
-    """Each image goes by itself, so that no request is too large for the hub."""
-    small = [point for point in points if not isinstance(point[2], dict)]
-    for first in range(0, max(len(small), len(lines)), MOST_IN_A_BATCH):
-        part = slice(first, first + MOST_IN_A_BATCH)
-        yield {"points": small[part], "lines": lines[part]}
-    yield from ({"points": [point]} for point in points if isinstance(point[2], dict))
+    """No request may be too large for the hub. Images and the like go apart, so that a refusal costs no curve."""
+    plain = [point for point in points if not isinstance(point[2], dict)]
+    rich = [point for point in points if isinstance(point[2], dict)]
+    for some_points, some_lines in zip_longest(_in_portions(plain), _in_portions(lines)):
+        yield {"points": some_points or [], "lines": some_lines or []}
+    yield from ({"points": some_points} for some_points in _in_portions(rich))
+
+
+def _in_portions(items: Sequence[Any]) -> Iterator[list[Any]]:
+    portion: list[Any] = []
+    size = 0
+    for item in items:
+        own_size = len(str(item))
+        if portion and (len(portion) == MOST_IN_A_BATCH or size + own_size > PORTION_CHARACTERS):
+            yield portion
+            portion, size = [], 0
+        portion.append(item)
+        size += own_size
+    if portion:
+        yield portion
 
 
 def _leftovers(folder: Path) -> list[tuple[Path, str]]:

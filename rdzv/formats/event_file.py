@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from pydantic import TypeAdapter
@@ -21,6 +22,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rdzv.base.console import plain_name
 from rdzv.base.files import replacing
+from rdzv.formats.audio import decode_audio
 from rdzv.formats.images import decode_image
 from rdzv.formats.metrics import HPARAMS, Batch, Point
 
@@ -139,13 +141,23 @@ def _record(point: Point) -> _Record:
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block.encode(errors="replace")])
         summary.value.add(tag=tag, tensor=tensor).metadata.plugin_data.plugin_name = "text"
     elif isinstance(value, dict):
-        png, width, height = decode_image(value)
-        summary.value.add(
-            tag=tag, image=summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)
-        )
+        summary.value.add(tag=tag, **_rich(value))
     else:
         summary.value.add(tag=tag, simple_value=value)
     return step, tag, _framed(event_pb2.Event(wall_time=wall_time, step=step, summary=summary))
+
+
+def _rich(value: Any) -> dict[str, Any]:
+    if "histogram" in value:
+        edges, counts = value["histogram"]
+        bounds = {"min": edges[0], "max": edges[-1], "num": sum(counts)}
+        return {"histo": summary_pb2.HistogramProto(**bounds, bucket_limit=edges[1:], bucket=counts)}
+    if "wav" in value:
+        wav, rate, channels, frames = decode_audio(value)
+        sound = {"sample_rate": rate, "num_channels": channels, "length_frames": frames}
+        return {"audio": summary_pb2.Summary.Audio(**sound, encoded_audio_string=wav, content_type="audio/wav")}
+    png, width, height = decode_image(value)
+    return {"image": summary_pb2.Summary.Image(width=width, height=height, encoded_image_string=png)}
 
 
 def _hparams(text: str) -> summary_pb2.Summary:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from rdzv.formats.crash import Crash
 from rdzv.formats.manifest import File
 
 CHUNK_BYTES = 4 << 20
@@ -39,6 +40,7 @@ class StoredRun(BaseModel, ser_json_inf_nan="constants"):
     steps: int | None
     validation: dict[str, float] | None
     size_bytes: int
+    crash: Crash | None = None
 
 
 class Newest(BaseModel):

@@ -7,13 +7,15 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field
 
 from rdzv.base.console import plain_name
+from rdzv.formats.audio import EncodedAudio
+from rdzv.formats.histograms import EncodedHistogram
 from rdzv.formats.images import EncodedImage
 
 HPARAMS = "_hparams_/session_start_info"  # TensorBoard's own tag; our point holds the settings as JSON
 MOST_IN_A_BATCH = 10_000  # of points, and of lines
 
 Tag = Annotated[str, AfterValidator(plain_name)]
-Value = float | str | EncodedImage
+Value = float | str | EncodedImage | EncodedHistogram | EncodedAudio
 Point = tuple[Tag, Annotated[int, Field(ge=0, lt=2**63)], Value, float]  # tag, step, value, wall time
 
 
@@ -37,4 +39,5 @@ def stamped(line: str, clock: float) -> str:
 
 
 def log_name(worker: str) -> str:
-    return re.sub(r"[^\w-]", "-", worker)[:80]
+    """The worker pc/2 is pc@2, as pc-2 may be another machine."""
+    return re.sub(r"[^\w@-]", "-", worker.replace("/", "@"))[:80]

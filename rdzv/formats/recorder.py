@@ -13,6 +13,8 @@ class Recorder:
 
     def add(self, batch: Batch) -> None:
         self._events.add(batch)
+        if batch.points and not batch.is_leftover:
+            self._folder.crash.unlink(missing_ok=True)  # the run goes on
         if batch.lines:
             self._folder.logs.mkdir(parents=True, exist_ok=True)
             name = log_name(batch.worker)

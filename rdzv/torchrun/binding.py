@@ -22,5 +22,6 @@ class Binding:
     def export(self, address: str) -> None:
         if adapter := adapter_with(address):
             os.environ.update(dict.fromkeys(self._variables, adapter))
+        os.environ["PYTHONPATH"] = self._python_path
         if "GLOO_SOCKET_IFNAME" in self._variables:
-            os.environ.update(PYTHONPATH=self._python_path, RDZV_GLOO_ADDRESS=address)
+            os.environ["RDZV_GLOO_ADDRESS"] = address

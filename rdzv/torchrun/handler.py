@@ -7,6 +7,7 @@ goes. Workers that open a `Replica` regroup by themselves, and then it only star
 import atexit
 import json
 import os
+import sys
 import time
 from contextlib import ExitStack, suppress
 
@@ -66,6 +67,7 @@ class Handler(RendezvousHandler):
         if parameters.local_addr:
             os.environ["RDZV_ADDRESS"] = parameters.local_addr
         os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # else some eager `bmm` calls need a C compiler
+        os.environ.setdefault("PYTHONHASHSEED", "0")  # so that a set of strings has one order in all workers
         self._lease_seconds = NODE_LEASE_FACTOR * self._options.lease_seconds
         self._binding = Binding()
         self._agent: Agent | None = None
@@ -105,8 +107,6 @@ class Handler(RendezvousHandler):
         """Anything above zero makes the agent restart its workers, without spending a restart."""
         self._report_start()
         session = self._session
-        if session and self._log:
-            self._log.look_for_run(session.mirror.view("workers"))
         if session is None or session.generation is None or self._notice_replicas():
             return 0
         if session.mirror.must_leave(self._launch.node):
@@ -145,7 +145,8 @@ class Handler(RendezvousHandler):
         """Only this node leaves. The agent also calls this after a failure, which must not end the others' run."""
         if log := self._log:  # first, so that nothing arrives for a run that looks stopped, and may be removed
             self._log = None
-            log.close()
+            error = sys.exception()  # which the agent is unwinding from
+            log.close(error if isinstance(error, RdzvError) else None)
         if self._session and not self._session.closed.is_set():
             self._session.mirror.confirm_leaving(self._launch.node)
             self._session.close()
@@ -164,8 +165,8 @@ class Handler(RendezvousHandler):
             unless_connected.callback(mirror.close)
             presence.join_surveys()
             unless_connected.pop_all()
-        self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
         note_as_used(access)
+        self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
         if access.protocol == "http":
             say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
         os.environ.pop("RDZV_TOKEN", None)  # the workers have no need of it, and might log their environment
@@ -193,7 +194,7 @@ class Handler(RendezvousHandler):
         if first and (first.min_nodes, first.max_nodes) != (member.min_nodes, member.max_nodes):
             say(f"{first.name} came first, so its --nnodes={first.min_nodes}:{first.max_nodes} holds.")
         if agent:
-            Supervisor(agent, on_failure=self._withdraw_workers, on_success=self._succeed)
+            Supervisor(agent, on_failure=self._fail, on_success=self._succeed)
         atexit.register(self.shutdown)  # after a signal, torchrun does not call it
         session = Session(mirror, "nodes", member, self._lease_seconds)
         stand_in = StandIn(session, member.workers, launch.lease_seconds)
@@ -270,11 +271,14 @@ class Handler(RendezvousHandler):
         elif time.monotonic() > self._deadline:
             raise RdzvError(f"Gave up after {self._options.timeout:g} s (--rdzv_conf timeout=SECONDS). {wait.reason}")
 
+    def _fail(self, how: str, is_final: bool) -> None:
+        self._withdraw_workers()
+        if self._log:
+            self._log.workers_failed(how, is_final)
+
     def _withdraw_workers(self) -> None:
         """Tell the peers at once that our workers are dead. On Windows, Gloo does not."""
         assert self._session is not None
-        if self._log:
-            self._log.has_failed = True
         self._notice_replicas()
         mirror = self._session.mirror
         view = mirror.view("workers")

@@ -40,24 +40,28 @@ def _explain_agent(kind: type[BaseException], error: BaseException, trace: Trace
 
 class Supervisor:
     def __init__(
-        self, agent: torch_private.Agent, on_failure: Callable[[], None], on_success: Callable[[], None]
+        self, agent: torch_private.Agent, on_failure: Callable[[str, bool], None], on_success: Callable[[], None]
     ) -> None:
+        """`on_failure` hears how the workers ended, and whether the node ends with them."""
         self._agent = agent
         self._on_failure = on_failure
         self._shown: set[str] = set()
         agent.subscribe(OrphanGuard().watch, self._report, on_success)
 
     def _report(self, ended: list[ProcessFailure]) -> None:
-        self._on_failure()
         failures = [failure for one in ended if (failure := Failure.from_error_file(one.error_file_data))]
-        if failures and not failures[0].restart_may_help:
+        # The others were stopped by the agent, because of this one.
+        first = min(ended, key=lambda one: one.exitcode == -signal.SIGTERM)
+        how = failures[0].text if failures else _how_it_ended(first)
+        is_hopeless = bool(failures) and not failures[0].restart_may_help
+        self._on_failure(how, is_hopeless or not self._agent.restarts_left)
+        if is_hopeless:
             self._agent.forbid_restarts()
             say(failures[0].text)
             return
 
         if not failures:
-            # The others were stopped by the agent, because of this one.
-            what = _how_it_ended(min(ended, key=lambda one: one.exitcode == -signal.SIGTERM))
+            what = how
         elif failures[0].text in self._shown:
             what = "A worker failed again in the same way"
         else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor, nn, strided
 
 from rdzv.base.identity import Identity, digest, hash_source
+from rdzv.base.model_outline import ModelOutline
 from rdzv.base.paths import fit_for_a_run
 from rdzv.formats.tensor_bytes import checksums
 from rdzv.sync.settings import shaping
@@ -27,7 +28,7 @@ def hyperparameters(settings: Settings) -> dict[str, object]:
     return {key: value if isinstance(value, int | float) else str(value) for key, value in values.items()}
 
 
-def identify(settings: Settings, run: str, model: nn.Module) -> Identity:
+def identify(settings: Settings, run: str, model: nn.Module, outline: ModelOutline) -> Identity:
     shapes = [(name, parameter.shape, str(parameter.dtype)) for name, parameter in model.named_parameters()]
     size = sum(parameter.numel() for parameter in model.parameters())
     layout = f"{size:,} parameters (layout {digest(shapes, 8)})"
@@ -39,6 +40,7 @@ def identify(settings: Settings, run: str, model: nn.Module) -> Identity:
         fixed=_as_text({**settings.fixed, **shaping(settings.sync), "model": layout}),
         adjustable=_as_text(adjustable),
         code=_hash_code(settings.code),
+        outline=outline.packed(),
     )
 
 

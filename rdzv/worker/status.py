@@ -19,7 +19,7 @@ class _Commit(NamedTuple):
 class WorkerStatus:
     def __init__(self, run: str, steps: int) -> None:
         self.run = run
-        self._steps = steps
+        self.steps = steps
         self._recent: deque[_Commit] = deque(maxlen=STEPS_AVERAGED)
         self._loss: float | None = None
         self._step = 0
@@ -49,7 +49,7 @@ class WorkerStatus:
             node=node,
             run=self.run,
             step=self._step,
-            steps=self._steps,
+            steps=self.steps,
             loss=self._loss,
             seconds_per_step=seconds / len(recent) if recent else None,
             share=own / (sum(each.weight for each in recent) or 1),

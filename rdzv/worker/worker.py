@@ -1,31 +1,32 @@
 """What Replica and Team have in common: entering a run, recording its steps, and leaving it."""
 
 import json
-import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, SupportsFloat
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from rdzv.base.console import current_console, say
+from rdzv.base import journal
+from rdzv.base.console import current_console, plain_name, say, warn
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.base.failures import explain_errors
 from rdzv.base.identity import digest
 from rdzv.base.paths import RunFolder
 from rdzv.client.launch import Launch
-from rdzv.formats.images import encode_image
-from rdzv.formats.metrics import HPARAMS, Value
+from rdzv.formats.metrics import HPARAMS
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
 from rdzv.worker.cluster.base import Cluster, WorkerInfo
 from rdzv.worker.cluster.elastic import ElasticCluster
 from rdzv.worker.cluster.fixed import FixedCluster
+from rdzv.worker.loggable import as_value
+from rdzv.worker.outlining import outline
 from rdzv.worker.outputs import RunOutputs
 from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.base import Reducer
@@ -44,6 +45,7 @@ class Worker(ABC):
         explain_errors()
         self._settings = settings
         self._model = model
+        self._outline = outline(model, settings.code)  # before any pass has left its traces
         self._device = device
         self._given_cluster = cluster
         self._progress = RunProgress(settings)
@@ -73,12 +75,19 @@ class Worker(ABC):
         return self._group.node_count if self._group else 0
 
     def log(self, tag: str, value: Any) -> None:
-        """Add a number, a text or an image to the run's TensorBoard, at the latest committed step.
+        """Add a value to the run's TensorBoard, at the latest committed step. Anything else gives a warning.
 
-        An image is one of Pillow, or a tensor or an array such as (3, height, width). Floats go from 0 to 1.
+        A number or a text. An image: one of Pillow, a matplotlib figure, or a tensor or an array such as
+        (3, height, width) with floats from 0 to 1. A histogram: a tensor, an array or a list of one dimension.
+        Audio: the pair (samples, samples per second), with floats from -1 to 1.
         """
         self._require_entered()
-        self._outputs.outbox.add(tag, self._progress.position.step, _as_value(tag, value))
+        try:
+            encoded = as_value(value)
+        except Exception as error:  # drawing a figure may raise anything, and no report is worth the run
+            warn(f"Cannot log `{tag}`, so it is left out. {str(error).rstrip('.')}.")
+        else:
+            self._outputs.outbox.add(plain_name(str(tag)), self._progress.position.step, encoded)
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -97,12 +106,17 @@ class Worker(ABC):
             self._status.stopped(self._step_held)
         self._status.left()
         has_work_to_hand_over = self._step_held > 0 and not (self._finished or self._others_go_on)
-        with self._opened, self._cluster.reporting_departure(has_work_to_hand_over):
+        with ExitStack() as leaving:
+            leaving.callback(journal.note, "left", journal.cause_of(error))  # last: a later point would undo a crash
+            leaving.enter_context(self._opened)
+            leaving.enter_context(self._cluster.reporting_departure(has_work_to_hand_over))
             if self._finished:
                 return
             self._watchdog.close()
             self._cluster.close()  # first, so that the others need not wait while we save
             has_crashed = not (error is None or isinstance(error, SystemExit))
+            if has_crashed and self._group:
+                self._outputs.outbox.adopt([])  # what was said before a first step that failed
             saved = self._save_before_leaving(error)
             if self._others_go_on:
                 say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
@@ -135,7 +149,7 @@ class Worker(ABC):
         settings = self._settings
         cluster = self._cluster = self._given_cluster or _launchers_cluster()
         folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
-        identity = identify(settings, folder.name, self._model)
+        identity = identify(settings, folder.name, self._model, self._outline)
         self._outputs = RunOutputs(folder, cluster.hub, identity, settings)
         opened.callback(self._outputs.close)
         self._look_for_checkpoint()
@@ -231,16 +245,6 @@ class Worker(ABC):
         else:
             say(f"Run {self.run} has finished on the other nodes, which hold its last checkpoint.")
             say("This etcd remembers that, so to start over, give the run another name.")
-
-
-def _as_value(tag: str, value: Any) -> Value:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1:
-        return float(value)
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
-    return encode_image(tag, value)
 
 
 def _launchers_cluster() -> Cluster:

@@ -1,6 +1,8 @@
 """How the run is going: a bar on a terminal, and a plain line now and then anywhere else."""
 
+import inspect
 import os
+import sys
 import time
 from collections import deque
 from datetime import timedelta
@@ -19,7 +21,7 @@ class Progress:
         self._steps = steps
         self._recent: deque[tuple[float, int]] = deque(maxlen=STEPS_AVERAGED)  # seconds and samples
         self._line_due = 0.0
-        console = Console(stderr=True)
+        console = Console(file=inspect.unwrap(sys.stderr))  # type: ignore[arg-type]  # past the copy for `rdzv logs`
         self._has_bar = console.is_terminal and os.environ.get("LOCAL_RANK", "0") == "0"
         columns = progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(*columns, console=console, refresh_per_second=4, disable=not self._has_bar)

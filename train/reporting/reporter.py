@@ -1,6 +1,7 @@
 """What a loop reports, for a neural network and for trees alike. rdzv logs each step's metrics itself."""
 
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from omegaconf import OmegaConf
@@ -19,6 +20,7 @@ class Reporter:
         self._steps = steps
         self._logs_speed = logs_speed
         self._config_is_due = False
+        self._failed_hooks: set[str] = set()
         self._progress = Progress(steps)
 
     def __enter__(self) -> Self:
@@ -32,9 +34,26 @@ class Reporter:
         self._worker.log(tag, value)
 
     def log_all(self, values: Mapping[str, Any]) -> None:
-        """Numbers, texts and images, by their tags."""
+        """Whatever `Replica.log` takes, by its tags."""
         for tag, value in values.items():
             self._worker.log(tag, value)
+
+    def log_from(self, hook: Callable[[Any], Mapping[str, Any]], argument: Any) -> None:
+        """Log what a task's `report` or `summarize` returns. If that fails, the training goes on."""
+        name = getattr(hook, "__name__", "report")
+        try:
+            values = hook(argument)
+        except rdzv.RdzvError:
+            raise
+        except Exception as error:
+            details = repr(error) if name in self._failed_hooks else traceback.format_exc().rstrip()
+            self._failed_hooks.add(name)
+            rdzv.say(f"Warning: the task's {name} failed. The training goes on.\n{details}")
+            return
+        if isinstance(values, Mapping):
+            self.log_all(values)
+        elif values is not None:
+            rdzv.say(f"Warning: the task's {name} must return {{tag: value}}, but gave a {type(values).__name__}.")
 
     def run_started(self, description: str) -> None:
         rdzv.say(f"Run {self._worker.run}: {description}")

@@ -19,6 +19,7 @@ from rdzv.base.errors import DISK_FIX, DiskError, RdzvError
 from rdzv.base.paths import RunFolder
 from rdzv.base.versions import versions
 from rdzv.formats.checkpoint_dir import NAME_PATTERN, CheckpointDir, locate
+from rdzv.formats.crash import Crash
 from rdzv.formats.hub_messages import CHUNK_BYTES, MOST_UNPAIRED_BYTES, Application, HubInfo, Newest, Offer
 from rdzv.formats.manifest import FILE_PATTERN, Damaged
 from rdzv.formats.metrics import Batch, local_clock, stamped
@@ -78,6 +79,8 @@ class HubServer:
                 web.post("/v1/runs/{run}/offers", self._offer),
                 web.put("/v1/runs/{run}/incoming/{sender}/" + _FILE, self._chunk),
                 web.post("/v1/runs/{run}/records", self._record),
+                web.post("/v1/runs/{run}/crash", self._note_crash),
+                web.delete("/v1/runs/{run}/crash", self._forget_crash),
             ]
         )
 
@@ -198,4 +201,14 @@ class HubServer:
             self._reached[request.match_info["run"]] = batch.reached
         async with run.recording:
             await asyncio.to_thread(run.recorder.add, batch)
+        return web.Response(status=204)
+
+    async def _note_crash(self, request: web.Request) -> web.Response:
+        crash = Crash.model_validate_json(await request.read())
+        async with self._run(request).recording:
+            await asyncio.to_thread(crash.write, self._folder(request))
+        return web.Response(status=204)
+
+    async def _forget_crash(self, request: web.Request) -> web.Response:
+        await asyncio.to_thread(self._folder(request).crash.unlink, missing_ok=True)
         return web.Response(status=204)

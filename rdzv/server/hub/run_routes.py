@@ -12,6 +12,7 @@ from rdzv.base.console import say
 from rdzv.base.errors import RdzvError
 from rdzv.base.paths import RunFolder
 from rdzv.formats.checkpoint_dir import CheckpointDir
+from rdzv.formats.crash import Crash
 from rdzv.formats.event_file import EventFile
 from rdzv.formats.hub_messages import RUNS, StoredRun
 from rdzv.formats.metrics import log_name
@@ -78,4 +79,5 @@ def _describe(folder: RunFolder, reached: int) -> StoredRun:
         steps=newest.steps if newest else None,
         validation=newest.position.validation if newest else None,
         size_bytes=size,
+        crash=Crash.read(folder),
     )

@@ -19,7 +19,7 @@ from rdzv.client.pairing.discovery import discover, given_access
 from rdzv.membership.mirror import is_order_open, order_to_leave
 from rdzv.membership.status import INTERVAL_SECONDS, NodeReport, WorkerReport, read_reports
 from rdzv.server.background import serve_in_background
-from rdzv.tools.control.logs import Timeline
+from rdzv.tools.control.logs import Timeline, is_of_node
 from rdzv.tools.control.sharing import share
 from rdzv.tools.control.status import RunStatus, describe, nodes_by_run
 from rdzv.tools.control.stopping import StopRecord
@@ -88,14 +88,21 @@ class Coordinator:
         def new_entries() -> list[str]:
             return timeline.new_entries(each.name for each in hub.runs() if _is_called(each.name, run))
 
-        while follow and patiently(lambda: self._live_nodes(run)):
+        def has_log() -> bool:
+            return any(map(timeline.is_wanted, timeline.workers))
+
+        live: list[str] = []
+        while follow and (live := [each.machine.name for each in patiently(lambda: self._live_nodes(run))]):
             yield from patiently(new_entries)
+            if node and not has_log() and not any(is_of_node(each, node.partition("/")[0]) for each in live):
+                break
             if not timeline.workers:
                 waiting.because(f"{run} has no log yet. It begins with the first step of an rdzv.Replica.")
             time.sleep(INTERVAL_SECONDS)
         yield from new_entries()
-        if not any(map(timeline.is_wanted, timeline.workers)):
-            whose = f" of a node called {node}. {_choices(timeline.workers, 'It has')}" if node else " yet."
+        if not has_log():
+            names = sorted({*timeline.workers, *live})
+            whose = f" of a node called {node}. {_choices(names, 'It has')}" if node else " yet."
             raise RdzvError(f"Run {run} has no log{whose}")
 
     def metrics(self, run: str) -> dict[str, list[tuple[int, float]]]:

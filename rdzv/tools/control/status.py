@@ -24,7 +24,7 @@ class NodeStatus(Machine, frozen=True):
 
 class RunStatus(BaseModel, frozen=True):
     name: str
-    state: Literal["starting", "training", "waiting", "stopped", "finished"]
+    state: Literal["starting", "training", "waiting", "stopped", "crashed", "finished"]
     step: int | None = None
     steps: int | None = None
     loss: float | None = None  # of the last step while it is live, and else of the last evaluation
@@ -33,6 +33,8 @@ class RunStatus(BaseModel, frozen=True):
     steps_behind: int | None = None  # how far that is behind the step that the nodes have reached
     size_bytes: int = 0
     nodes: list[NodeStatus] = []
+    cause: str | None = None  # of a crash
+    crashed_on: str | None = None  # the node's name
 
 
 def nodes_by_run(nodes: Sequence[NodeReport], workers: Sequence[WorkerReport]) -> dict[str, list[NodeReport]]:
@@ -59,9 +61,13 @@ def describe(
 
 def _inactive(run: StoredRun) -> RunStatus:
     is_finished = run.steps is not None and (run.checkpoint or 0) >= run.steps
+    # What fails beside a finished run does not undo it, unless that was training to extend it.
+    crash = None if is_finished and run.crash and run.crash.steps <= (run.steps or 0) else run.crash
     return RunStatus(
         name=run.name,
-        state="finished" if is_finished else "stopped",
+        state="crashed" if crash else "finished" if is_finished else "stopped",
+        cause=crash.cause if crash else None,
+        crashed_on=crash.node if crash else None,
         step=run.checkpoint,
         steps=run.steps,
         loss=_finite((run.validation or {}).get("loss")),
@@ -77,7 +83,7 @@ def _live(stored: RunStatus, nodes: Sequence[NodeReport], workers: Sequence[Work
     state = next(
         state for state in ("training", "waiting", "starting") if any(each.state == state for each in statuses)
     )
-    update: dict[str, object] = {"state": state, "nodes": statuses}
+    update: dict[str, object] = {"state": state, "nodes": statuses, "cause": None, "crashed_on": None}
     ahead = max((worker for its in own.values() for worker in its), key=lambda each: each.step, default=None)
     if ahead:
         left = ahead.seconds_per_step and (ahead.steps - ahead.step) * ahead.seconds_per_step

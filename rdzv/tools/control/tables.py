@@ -18,7 +18,7 @@ def status_view(runs: Sequence[RunStatus]) -> RenderableType:
     inactive = [run for run in runs if not run.nodes]
     parts = [part for run in runs if run.nodes for part in _live(run)] or [Text("No run is live.\n")]
     if len(inactive) > MOST_INACTIVE_RUNS:
-        return Group(*parts, Text(f"`rdzv runs` lists {count(len(inactive), 'other run')}."))
+        return Group(*parts, *_crashes(inactive), Text(f"`rdzv runs` lists {count(len(inactive), 'other run')}."))
     return Group(*parts, *([runs_view(inactive)] if inactive else []))
 
 
@@ -27,7 +27,16 @@ def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
     for run in runs:
         step = _step(run) if run.nodes else _step(run) + _behind(run)  # that of its checkpoint, if it is not live
         rows.append((run.name, run.state, step, _maybe("{:.4f}", run.loss), f"{run.size_bytes / 1e6:,.1f} MB"))
-    return _table(("run", "state", "step", "loss", "size"), rows) if runs else Text("There are no runs yet.")
+    if not runs:
+        return Text("There are no runs yet.")
+    return Group(_table(("run", "state", "step", "loss", "size"), rows), *_crashes(runs))
+
+
+def _crashes(runs: Sequence[RunStatus]) -> Iterator[Text]:
+    for run in runs:
+        if run.cause is not None:
+            cause = run.cause.replace("\n", "\n    ")  # no line of it must pass for one of ours
+            yield Text.assemble((run.name, "bold"), f" crashed on {run.crashed_on}: {cause}")
 
 
 def _live(run: RunStatus) -> Iterator[RenderableType]:

@@ -5,10 +5,11 @@ import time
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from rdzv.base import addresses
+from rdzv.base import addresses, journal
 from rdzv.base.console import Waiting, count, say, worker_name
 from rdzv.base.errors import GenerationBroken
 from rdzv.base.identity import digest
+from rdzv.base.prints import copy_prints
 from rdzv.base.timeouts import timeouts
 from rdzv.client.access import patiently
 from rdzv.client.etcd import Etcd
@@ -197,6 +198,8 @@ class ElasticCluster(Cluster):
         except GenerationBroken:
             connected.group.close()
             raise
+        journal.note("joined", self._worker.status.run, self._worker.status.steps)
+        copy_prints()
         names = ", ".join(member.name for member in connected.members)
         say(f"Training with {count(group.size, 'worker')} on {count(group.node_count, 'node')}: {names}")
         return group
