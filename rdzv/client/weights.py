@@ -22,6 +22,10 @@ from rdzv.formats.weights_file import files_with_weights, weights_file
 CACHED_FOR_A_RUN = 2  # enough to compare its best weights with its newest
 
 
+class NotKept(RdzvError):
+    """The run has checkpoints in this place, but not the one that is wanted."""
+
+
 @dataclass(frozen=True)
 class Choice:
     """Which of a run's checkpoints is wanted. By default, the newest whole one."""
@@ -62,7 +66,7 @@ class Choice:
             return chosen
         steps = ", ".join(map(str, sorted({each.position.step for each in manifests})))
         lack = "no best checkpoint, as none was evaluated" if self.best else f"no checkpoint of step {self.step}"
-        raise RdzvError(f"Run {self.run} has {lack}. It has those of these steps: {steps}.")
+        raise NotKept(f"Run {self.run} has {lack}. It has those of these steps: {steps}.")
 
 
 def fetch_weights(
@@ -75,14 +79,23 @@ def fetch_weights(
 ) -> Path:
     """A safetensors file with a run's newest weights, its best ones, or those of a step.
 
-    Under torchrun or with an `endpoint`, they are the coordinator's. Otherwise they are this machine's, if it has any.
+    Under torchrun or with an `endpoint`, they are the coordinator's. Otherwise they are this machine's, if it has them.
     The file lacks the run's `Settings.reloaded_weights`.
     """
     choice, checkpoints = Choice(run, best, step), CheckpointDir(RunFolder(Path(directory), run).checkpoints, say)
-    local = None if endpoint else choice.on_disk(checkpoints)
+    not_kept: list[NotKept] = []
+
+    def look(pick: Callable[[], Manifest | None]) -> Manifest | None:
+        try:
+            return pick()
+        except NotKept as error:  # the other place may have it
+            not_kept.append(error)
+            return None
+
+    local = None if endpoint else look(partial(choice.on_disk, checkpoints))
 
     def fetch(hub: Hub) -> Path | None:
-        if not (manifest := choice.on_hub(hub)):
+        if not (manifest := look(partial(choice.on_hub, hub))):
             return None
         say(f"Taking the weights of {run} at step {manifest.position.step}, from the coordinator.")
         return _cached(run, manifest, partial(download_weights, hub, run, manifest, checkpoints))
@@ -92,10 +105,13 @@ def fetch_weights(
         if hub and (found := retry_if_damaged(partial(fetch, hub))):
             return found
     except Unreachable as error:
-        raise RdzvError(str(error) if endpoint else f"Run {run} has no checkpoint in {directory}. {error}") from error
+        here = not_kept[0] if not_kept else f"Run {run} has no checkpoint in {directory}."
+        raise RdzvError(str(error) if endpoint else f"{here} {error}") from error
     if not local:
-        here = "" if endpoint else f"in {directory} or "
-        raise RdzvError(f"Run {run} has no checkpoint {here}on the coordinator. `rdzv runs` lists them.")
+        if not_kept:
+            raise not_kept[-1]
+        nor_here = "" if endpoint else f"in {directory} or "
+        raise RdzvError(f"Run {run} has no checkpoint {nor_here}on the coordinator. `rdzv runs` lists them.")
     say(f"Taking the weights of {run} at step {local.position.step}, from {checkpoints.folder}.")
     folder = checkpoints.folder / local.name
     if len(files_with_weights(local)) == 1:

@@ -1,7 +1,7 @@
 """`Exchange`: the interface through which a step combines its gradients, in any mode."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -31,16 +31,19 @@ class Exchange:
         self.seconds_in_backward = 0.0  # spent on sending during the backward pass
         self.is_stale = False  # a gradient changed after it was sent
 
-    @contextmanager
-    def during_last_backward(self) -> Iterator[None]:
-        yield
+    def during_last_backward(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def gradients(self) -> list[torch.Tensor | None]:
+        """By parameter, the numbers of this worker's own gradient."""
+        return [dense_gradient(each) for each in self.parameters]
 
     def send(self) -> None:
         """Start sending all that is not sent yet. The group's next `wait` completes it."""
 
     def finish(self, totals: Totals) -> None:
         """Set each gradient to the mean."""
-        if gradients := [each for parameter in self.parameters if (each := dense_gradient(parameter)) is not None]:
+        if gradients := [each for each in self.gradients() if each is not None]:
             torch._foreach_mul_(gradients, self.factor / totals.own_weight)
 
 

@@ -1,6 +1,6 @@
 """The four sync modes: what each does in a step and between steps, and what it adds to a replica's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 from torch import nn
@@ -12,6 +12,7 @@ from rdzv.sync.base import Exchange
 from rdzv.sync.buckets import Buckets, full_width, half_width
 from rdzv.sync.diloco import Rounds
 from rdzv.sync.settings import Sync
+from rdzv.sync.sparse import WithSparse
 from rdzv.sync.summing import Summing
 
 Parameters = Mapping[nn.Parameter, str]
@@ -28,6 +29,22 @@ class Mode:
         self.settings = settings
         self._parameters = parameters
         self._buckets: tuple[Group, list[int], Buckets] | None = None
+
+    def exchange_keeping_sparse(
+        self,
+        group: Group,
+        parameters: Sequence[nn.Parameter],
+        sparse: Collection[nn.Parameter],
+        factor: float,
+        step: int,
+    ) -> Exchange:
+        """The gradients of `sparse` stay sparse. Any other sparse gradient is made dense."""
+        if not sparse:
+            return self.exchange(group, parameters, factor, step)
+        dense = self.exchange(group, [each for each in parameters if each not in sparse], factor, step)
+        is_local = group.size == 1 or (self.trains_copies and not self.is_warming_up(step))
+        names = {each: self._parameters[each] for each in parameters if each in sparse}
+        return WithSparse(dense, names, None if is_local else group)
 
     def exchange(self, group: Group, parameters: Sequence[nn.Parameter], factor: float, step: int) -> Exchange:
         if group.size == 1:

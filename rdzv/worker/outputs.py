@@ -15,6 +15,7 @@ from rdzv.client.outbox import MetricsOutbox
 from rdzv.formats.manifest import Position
 from rdzv.formats.metrics import Batch, local_clock
 from rdzv.formats.recorder import Recorder
+from rdzv.worker.checkpoints.earlier_run import EarlierRun
 from rdzv.worker.checkpoints.manager import CheckpointManager
 from rdzv.worker.checkpoints.state import State
 from rdzv.worker.settings import Settings
@@ -28,6 +29,11 @@ class RunOutputs:
             problem = f"Cannot keep checkpoints in {folder.root}: {error.strerror}."
             raise RdzvError(f"{problem} Choose another folder.") from error
         self.folder = folder
+        self.earlier_run: EarlierRun | None = None
+        if earlier := settings.continue_from:
+            if earlier.casefold() == folder.name.casefold():  # one folder, on Windows and macOS
+                raise RdzvError(f"Run {earlier} cannot continue from itself. Give the new run another name.")
+            self.earlier_run = EarlierRun(RunFolder(folder.root, earlier), hub, identity, settings.same_to_continue)
         deliver = partial(hub.record, folder.name) if hub else partial(_record_here, Recorder(folder), folder)
         self.outbox = MetricsOutbox(
             folder.outbox, deliver, worker_name(), digest(identity.adjustable), hub.clock if hub else local_clock

@@ -78,6 +78,15 @@ class Settings:
     weights_metadata: Mapping[str, str] = field(default_factory=dict)
     """Stored as the metadata of the weights' safetensors file: what it takes to use them, such as class names."""
 
+    continue_from: str | None = None
+    """Another run. Before step 1, the state's modules and optimizers load from its newest checkpoint.
+
+    The optimizers keep their own rates and options. Put the name into `fixed` too.
+    """
+
+    same_to_continue: Collection[str] = ()
+    """The keys of `fixed` that say what kind of state the optimizer has. That other run must not differ in them."""
+
     directory: str | Path = "outputs"
     checkpoint_every_seconds: float = 60
     checkpoint_keep: int = 3

@@ -131,6 +131,12 @@ class Team(Worker):
         )
         return self._each_step(self._step_machine(self._reducer))
 
+    @property
+    def gradient_norm(self) -> float:
+        """After a commit: the norm of all workers' gradients together."""
+        assert self._reducer
+        return self._reducer.norm
+
     def clip_gradients(self, most_norm: float) -> None:
         """After a commit: bring the norm of all workers' gradients together down to this."""
         assert self._reducer
@@ -239,6 +245,8 @@ class Team(Worker):
             except Damaged as damage:
                 raise GenerationBroken(str(damage)) from damage
             self._checkpoints.warn_of_changed_code(checkpoint)
+        elif earlier := self._outputs.earlier_run:
+            earlier.load_on_each(self._present, shards)
 
     def _each_step(self, machine: StepMachine) -> Iterator[Step]:
         while not self._progress.is_at_end:

@@ -12,7 +12,7 @@ from rdzv.group.base import Group
 from rdzv.group.transfer import send_to_each
 from rdzv.sync.modes import Mode
 from rdzv.worker.checkpoints.manager import Found
-from rdzv.worker.checkpoints.state import State
+from rdzv.worker.checkpoints.state import TRAINING_WEIGHTS, State
 from rdzv.worker.cluster.base import Cluster
 from rdzv.worker.outputs import RunOutputs
 from rdzv.worker.progress import RunProgress
@@ -51,6 +51,7 @@ class Healer:
         """Gives every worker's JSON `note`, which comes along for free."""
         self._mode.merge(group, self._progress.position.step)
         has_looked_again = False
+        continued_on = None  # the rank that has loaded the earlier run
         while True:
             found = self.checkpoint
             compared = self._state.capture(with_optimizers=not self._mode.trains_copies)
@@ -69,6 +70,12 @@ class Healer:
             source = max(range(group.size), key=lambda rank: (everyone[rank]["order"], everyone[rank]["merged_at"]))
             loader = max(range(group.size), key=lambda rank: everyone[rank]["checkpoint"])
             if everyone[loader]["checkpoint"][0] <= everyone[source]["order"]:
+                if continued_on is not None:
+                    source = continued_on
+                elif everyone[source]["order"][0] == 0 and (earlier := self._outputs.earlier_run):
+                    continued_on = earlier.load_on_one(group, self._state)
+                    self._checkpoints.history.observe(self._state.capture(), 0)
+                    continue
                 break
             if found and group.rank == loader:
                 place = self._checkpoints.place_of(found.on_hub)
@@ -126,7 +133,7 @@ def _gap(own: Snapshot, theirs: Mapping[str, torch.Tensor]) -> float:
     for path, tensor in theirs.items():
         mine = own.tensors.get(path)
         is_alike = mine is not None and mine.shape == tensor.shape
-        if path.startswith(f"{MODEL}/") and tensor.is_floating_point() and is_alike:
+        if path.startswith((f"{MODEL}/", f"{TRAINING_WEIGHTS}/")) and tensor.is_floating_point() and is_alike:
             difference += float(torch.dist(own.tensors[path].cpu().float(), tensor.float()).nan_to_num(torch.inf)) ** 2
             size += float(tensor.float().norm()) ** 2
     return float((difference / size) ** 0.5) if size else 0.0

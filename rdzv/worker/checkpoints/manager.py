@@ -157,14 +157,7 @@ class CheckpointManager:
 
     def read(self, whole: Manifest, name: str, offset: int, size: int) -> bytes:
         """Some bytes of a shared checkpoint. Raises `Damaged` if it is no longer there."""
-        if self._hub:
-            return patiently(partial(self._hub.read, self._folder.name, whole, name, offset, size))
-        try:
-            with locate(self._wholes.folder / whole.name, name).open("rb") as file:
-                file.seek(offset)
-                return file.read(size)
-        except OSError as error:
-            raise Damaged(f"{name} cannot be read ({error.strerror})") from error
+        return read_bytes(self._folder, self._hub, whole, name, offset, size)
 
     def warn_of_changed_code(self, manifest: Manifest) -> None:
         if changed := self._identity.changed_code(manifest.identity):
@@ -342,3 +335,15 @@ class CheckpointManager:
     def _after_chunk(self) -> bool:
         self._delivery.note_progress()
         return self.hurry
+
+
+def read_bytes(folder: RunFolder, hub: Hub | None, whole: Manifest, name: str, offset: int, size: int) -> bytes:
+    """From a checkpoint on the hub or, without one, on this disk."""
+    if hub:
+        return patiently(partial(hub.read, folder.name, whole, name, offset, size))
+    try:
+        with locate(folder.checkpoints / whole.name, name).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+    except OSError as error:
+        raise Damaged(f"{name} cannot be read ({error.strerror})") from error

@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, and loading it exactly. torch numbers the parameters, and casts."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from rdzv.base.errors import RdzvError
 
 KERNEL_CHOICES = ("fused", "foreach", "capturable")  # an optimizer's options that belong to the machine
 OF_NO_PARAMETER = "rdzv.other_state"  # such as a step count that an optimizer keeps in `self.state["k"]`
+# What schedule-free and rate-free optimizers keep in a group, among its options, although it is state.
+LEARNT_BY_A_GROUP = {"k", "step", "weight_sum", "lr_max", "d", "d_max", "d_numerator", "numerator_weighted"}
+SPARSE_GRADIENTS = "sparse_gradients"  # the option by which a group asks for them
 
 Names = Mapping[nn.Parameter, str]
 
@@ -22,8 +26,11 @@ def capture_optimizer(optimizer: Optimizer, names: Names) -> dict[str, Any]:
         return content
     ordered, states = _names_in(optimizer, names), content["state"]
     other = {key: state for key, state in states.items() if not isinstance(key, int)}
+    # A step count for a parameter that another worker holds would be stale, and might win when the parts are joined.
+    elsewhere = {name for parameter, name in names.items() if parameter.is_meta}
+    held = [number for number in sorted(states.keys() - other.keys()) if ordered[number] not in elsewhere]
     return content | {
-        "state": {ordered[number]: states[number] for number in sorted(states.keys() - other.keys())},
+        "state": {ordered[number]: states[number] for number in held},
         "param_groups": [
             {key: value for key, value in group.items() if key not in KERNEL_CHOICES}
             | {"params": [ordered[number] for number in group["params"]]}
@@ -46,6 +53,36 @@ def load_optimizer(optimizer: Optimizer, saved: dict[str, Any], names: Names) ->
         loaded = optimizer.state.get(parameters[name])
         for key in state.keys() & loaded.keys() - {"step"} if isinstance(loaded, dict) else ():
             loaded[key] = _laid_out_like(parameters[name], _uncast(loaded[key], state[key]))  # type: ignore[index]
+
+
+def continue_optimizer(optimizer: Optimizer, saved: dict[str, Any], names: Names) -> None:
+    """Load the state of those parameters that both have. The groups and their options stay the optimizer's own."""
+    own = capture_optimizer(optimizer, names)
+    if not (_is_standard(own) and _is_standard(saved)):
+        raise RdzvError("This optimizer's state_dict does not tell its state from its options. Take only the weights.")
+    types = {name: parameter.dtype for parameter, name in names.items()}
+    learnt = LEARNT_BY_A_GROUP - inspect.signature(type(optimizer)).parameters.keys()  # Adafactor's d is an option
+    earlier_groups = {name: group for group in saved["param_groups"] for name in group["params"]}
+    for group in own["param_groups"]:
+        for name in group["params"]:
+            if state := saved["state"].get(name):
+                own["state"][name] = {key: _in_precision(value, types[name]) for key, value in state.items()}
+            earlier = earlier_groups.get(name, {})
+            group |= {key: earlier[key] for key in sorted(learnt) if key in earlier}
+    load_optimizer(optimizer, own | {OF_NO_PARAMETER: saved.get(OF_NO_PARAMETER, {})}, names)
+
+
+def sparse_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
+    """SGD and Adagrad take sparse gradients too, but a dense one gives them the same result."""
+    all_are = isinstance(optimizer, torch.optim.SparseAdam)
+    groups = [group for group in optimizer.param_groups if group.get(SPARSE_GRADIENTS, all_are)]
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _in_precision(value: Any, dtype: torch.dtype) -> Any:
+    """For a run in fp64 that continues one in fp32, or the other way round."""
+    is_other = torch.is_tensor(value) and value.dim() and {value.dtype, dtype} == {torch.float32, torch.float64}
+    return value.to(dtype) if is_other else value
 
 
 def _is_standard(content: Mapping[str, Any]) -> bool:

@@ -15,7 +15,7 @@ from rdzv.base.errors import RdzvError
 from rdzv.formats.manifest import MODEL, MODEL_FILE, STATE_FILE, Manifest, lone_name
 from rdzv.formats.snapshot import Snapshot
 from rdzv.formats.tensor_file import LONE_TENSOR, Entry, Read, header_for, read_header
-from rdzv.worker.checkpoints.state import State
+from rdzv.worker.checkpoints.state import TRAINING_WEIGHTS, State
 
 READ_BYTES = 4 << 20
 
@@ -36,14 +36,17 @@ class Shards(State):
 
     def read_from(self, manifest: Manifest, read: Callable[[str, int, int], bytes]) -> None:
         """Take this worker's part from a whole checkpoint."""
-        if manifest.reloaded:
-            raise RdzvError(
-                "This run's checkpoints leave out its pretrained weights, which a sharded model cannot load by itself. "
-                "Go on with the whole model on each worker, or start a new run under another name."
-            )
-        live = {f"{MODEL}/{name}": value for name, value in self.model.state_dict().items() if torch.is_tensor(value)}
-        stored = _Stored(manifest, read, live, {name: parameter for parameter, name in self.names.items()})
+        require_all_weights(manifest)
+        stored = StoredTensors(manifest, read, self)
         self.restore(Snapshot(stored, stored.tree))
+
+
+def require_all_weights(manifest: Manifest) -> None:
+    if manifest.reloaded:
+        raise RdzvError(
+            "This run's checkpoints leave out its pretrained weights, which a sharded model cannot load by itself. "
+            "Go on with the whole model on each worker, or start a new run under another name."
+        )
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,18 +65,12 @@ def shard_dim(tensor: torch.Tensor) -> int | None:
     return int(placements[0].dim)
 
 
-class _Stored(Mapping[str, torch.Tensor]):
+class StoredTensors(Mapping[str, torch.Tensor]):
     """Each tensor is read when it is asked for, and comes laid out like the one that it belongs to."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        read: Callable[[str, int, int], bytes],
-        live: Mapping[str, torch.Tensor],
-        parameters: Mapping[str, nn.Parameter],
-    ) -> None:
-        self._live = live
-        self._parameters = parameters
+    def __init__(self, manifest: Manifest, read: Callable[[str, int, int], bytes], state: State) -> None:
+        self._live = {key: value for key, value in state.model.state_dict().items() if torch.is_tensor(value)}
+        self._parameters = {name: parameter for parameter, name in state.names.items()}
         self._entries: dict[str, tuple[Read, Entry]] = {}
         for name, prefix in ((MODEL_FILE, f"{MODEL}/"), (STATE_FILE, "")):
             entries, metadata = read_header(file := partial(read, name))
@@ -97,9 +94,11 @@ class _Stored(Mapping[str, torch.Tensor]):
         return tensor
 
     def _room_for(self, path: str, entry: Entry) -> torch.Tensor:
-        if (live := self._live.get(path)) is not None and list(live.shape) == entry.shape:
-            return live
-        dtype = _dtype(entry.dtype)
+        dtype, (owner, _, key) = _dtype(entry.dtype), path.partition("/")
+        live = self._live.get(key) if owner in (MODEL, TRAINING_WEIGHTS) else None
+        if live is not None and list(live.shape) == entry.shape:
+            is_for_evaluation = owner == MODEL and f"{TRAINING_WEIGHTS}/{key}" in self._entries
+            return torch.empty_like(live, dtype=dtype) if is_for_evaluation else live
         match path.split("/"):
             case [_, "state", name, *_] if name in self._parameters and entry.shape:  # an optimizer's
                 parameter = self._parameters[name]

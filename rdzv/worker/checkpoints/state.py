@@ -1,6 +1,7 @@
 """A worker's model, optimizer and other objects, captured as a `Snapshot` and restored from one."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,9 +12,16 @@ from rdzv.formats.manifest import MODEL
 from rdzv.formats.snapshot import Snapshot, Stateful
 from rdzv.formats.state_tree import decode, encode
 from rdzv.worker.checkpoints.module_state import load_module
-from rdzv.worker.checkpoints.optimizer_state import capture_optimizer, load_optimizer
+from rdzv.worker.checkpoints.optimizer_state import (
+    capture_optimizer,
+    continue_optimizer,
+    load_optimizer,
+    sparse_parameters,
+)
 
 REQUIRES_GRAD = "rdzv.requires_grad"  # in the tree: the parameters that were frozen or thawed since the start
+EVALUATION_WEIGHTS = "rdzv.evaluation_weights"  # a part with other values for some keys of the model's state_dict
+TRAINING_WEIGHTS = "rdzv.training_weights"  # starts the paths of the model's own values for those keys
 
 
 class State:
@@ -24,7 +32,8 @@ class State:
         if not isinstance(model, nn.Module):
             raise RdzvError('A Replica\'s state needs the model, as in {"model": model, "optimizer": optimizer}.')
         self.model = model
-        self._parts = dict(parts)
+        # Evaluation weights come first: a snapshot may take them from the live model, which a restore overwrites.
+        self._parts = dict(sorted(parts.items(), key=lambda item: item[0] != EVALUATION_WEIGHTS))
         modules = {"" if name == MODEL else f"{name}.": part for name, part in parts.items()}
         # The model comes last, so that a parameter that is also in another part goes by the model's name.
         self.names = {
@@ -47,6 +56,11 @@ class State:
     def trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.names if parameter.requires_grad]
 
+    def sparse(self) -> set[nn.Parameter]:
+        """The parameters whose optimizer needs sparse gradients."""
+        optimizers = (part for part in self._parts.values() if isinstance(part, torch.optim.Optimizer))
+        return {parameter for optimizer in optimizers for parameter in sparse_parameters(optimizer)}
+
     def has_nan(self) -> bool:
         return any(read_numbers([parameter.detach().sum().isnan() for parameter in self.trainable()]))
 
@@ -56,8 +70,10 @@ class State:
     def capture(self, with_optimizers: bool = True) -> Snapshot:
         """The live tensors themselves, not copies."""
         tensors: dict[str, torch.Tensor] = {}
-        tree = {}
+        tree = self._capture_both_weights(tensors) if EVALUATION_WEIGHTS in self._parts else {}
         for name, part in self._parts.items():
+            if name in tree:
+                continue
             if not isinstance(part, torch.optim.Optimizer):
                 tree[name] = encode(part.state_dict(), name, tensors)
             elif with_optimizers:
@@ -81,3 +97,28 @@ class State:
                 load_module(part, content)
             else:
                 part.load_state_dict(content)
+
+    def continue_from(self, snapshot: Snapshot) -> None:
+        """Take another run's weights, and what its optimizers have learnt. Their options and all other parts stay."""
+        for name, part in self._parts.items():
+            if name == EVALUATION_WEIGHTS:
+                part.load_state_dict(decode(snapshot.tree.get(name, {}), snapshot.tensors, copy=True))
+            elif not isinstance(part, nn.Module | torch.optim.Optimizer):
+                continue
+            elif name not in snapshot.tree:
+                raise RdzvError(f"Its state has no {name}.")
+            elif isinstance(part, nn.Module):
+                load_module(part, decode(snapshot.tree[name], snapshot.tensors, copy=False))
+            else:
+                continue_optimizer(part, decode(snapshot.tree[name], snapshot.tensors, copy=True), self.names)
+
+    def _capture_both_weights(self, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """The evaluation weights take the model's paths, so they are what its file holds, and what an export gives."""
+        weights, for_evaluation = self.model.state_dict(), self._parts[EVALUATION_WEIGHTS].state_dict()
+        if unknown := for_evaluation.keys() - weights.keys():
+            raise RdzvError(f"{EVALUATION_WEIGHTS} has {min(unknown)!r}, which is no key of the model's state_dict.")
+        items = [
+            [key, encode(value, f"{TRAINING_WEIGHTS if key in for_evaluation else MODEL}/{key}", tensors)]
+            for key, value in weights.items()
+        ]
+        return {MODEL: {"dict": items}, EVALUATION_WEIGHTS: encode(for_evaluation, MODEL, tensors)}

@@ -27,7 +27,7 @@ class ShardedReducer(Reducer):
         self._state = state
         self._same_samples = same_samples
         self._counted_elsewhere = {name for holding in holdings[: group.rank] for name in holding}
-        self._norm = 0.0
+        self.norm = 0.0
 
     def begin(self, number: int, is_evaluation: bool) -> Share:
         self._is_evaluation = is_evaluation
@@ -55,7 +55,7 @@ class ShardedReducer(Reducer):
             return
         if not (weight := self._weight(reports)):
             self._clear_gradients()  # no gradient is not a zero gradient
-        self._norm = math.hypot(*(each.details for each in reports))
+        self.norm = math.hypot(*(each.details for each in reports))
         self._multiply(1 / (self.scale.value * (weight or 1)))
 
     def retry(self, reports: Sequence[Report]) -> None:
@@ -67,7 +67,7 @@ class ShardedReducer(Reducer):
 
     def clip(self, most_norm: float) -> None:
         """As torch's `clip_grad_norm_` does."""
-        if (factor := most_norm / (self._norm + 1e-6)) < 1:
+        if (factor := most_norm / (self.norm + 1e-6)) < 1:
             self._multiply(factor)
 
     def _weight(self, reports: Sequence[Report]) -> float:
@@ -76,7 +76,7 @@ class ShardedReducer(Reducer):
     def _multiply(self, factor: float) -> None:
         for gradient in self._gradients().values():
             gradient.mul_(factor)
-        self._norm *= factor
+        self.norm *= factor
 
     def _clear_gradients(self) -> None:
         for parameter in self._state.held().values():
