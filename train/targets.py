@@ -10,12 +10,12 @@ import rdzv
 from train.config import Target
 
 
-def build(group: str, target: Target, *arguments: Any) -> Any:
-    """A wrong name or argument is a mistake in the settings. Any other exception is the code's own."""
+def find(group: str, target: Target) -> Any:
+    """The class or function itself."""
     if not isinstance(name := target.get("_target_"), str):
         raise rdzv.RdzvError(f"The {group}'s YAML needs a line `_target_: your_module.YourClass`.")
     try:
-        factory = hydra.utils.get_object(name)
+        return hydra.utils.get_object(name)
     except ImportError as error:
         cause = error.__cause__
         not_found = isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}.")
@@ -27,14 +27,19 @@ def build(group: str, target: Target, *arguments: Any) -> Any:
         ) from error
     except ValueError as error:
         raise rdzv.RdzvError(f"{group}._target_={name} is not a name like your_module.YourClass.") from error
+
+
+def build(group: str, target: Target, /, *arguments: Any, **objects: Any) -> Any:
+    """A wrong name or argument is a mistake in the settings. Any other exception is the code's own."""
+    factory, name = find(group, target), target["_target_"]
     keywords = {key: value for key, value in target.items() if not (key.startswith("_") and key.endswith("_"))}
     try:
-        inspect.signature(factory).bind(*arguments, **keywords)
+        inspect.signature(factory).bind(*arguments, **keywords, **objects)
     except TypeError as error:
         raise rdzv.RdzvError(f"The {group}'s settings do not fit {name}: {error}.") from error
     try:
         # Partial, so that the call itself is ours, and Hydra does not wrap its exceptions.
-        return hydra.utils.instantiate({"_convert_": "all", **target}, _partial_=True)(*arguments)
+        return hydra.utils.instantiate({"_convert_": "all", **target}, _partial_=True)(*arguments, **objects)
     except InstantiationException as error:
         raise rdzv.RdzvError(f"The {group}'s settings: {error}") from error
 

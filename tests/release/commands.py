@@ -119,7 +119,11 @@ def check_resume(case):
     """The command finds the stored run, and ends as the release did."""
     shutil.copytree(RECORDED / case / "runs", "outputs/runs")
     assert f"Resuming from step {STOPPED_AT}," in run(STORED_RUNS[case])
-    assert curves(only_run()) == pytest.approx(recorded("curves")[case], rel=1e-5)
+    released, present = recorded("curves")[case], curves(only_run())
+    tags = {point.partition(" at ")[0] for point in released}  # more may be logged now
+    assert {at: value for at, value in present.items() if at.partition(" at ")[0] in tags} == pytest.approx(
+        released, rel=1e-5
+    )
     if STORED_RUNS[case].startswith("main"):  # the bytes of trees depend on the library's version
         expected = load_file(RECORDED / case / "final.safetensors")
         torch.testing.assert_close(load_file(last_weights(only_run())), expected, rtol=0, atol=1e-9)

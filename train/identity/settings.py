@@ -12,9 +12,14 @@ from train.identity.fingerprint import fingerprint
 from train.identity.local_keys import is_local
 from train.preparation.run_setup import RunSetup
 
+KIND_OF_OPTIMIZER_STATE = ("optimizer._target_", "optimizer.amsgrad", "optimizer.centered")
+
 
 def run_settings(
-    setup: RunSetup, first_weights: str | None, also_adjustable: Mapping[str, str] | None = None
+    setup: RunSetup,
+    first_weights: str | None,
+    also_fixed: Mapping[str, Any] | None = None,
+    also_adjustable: Mapping[str, str] | None = None,
 ) -> rdzv.Settings:
     """`first_weights`: the hash of those that `trainer.init_from` names."""
     config, trainer = setup.config, setup.config.trainer
@@ -24,7 +29,7 @@ def run_settings(
         steps=setup.steps,
         name=re.sub(r"\W+", "-", config.task_name).strip("-"),
         run=config.run,
-        fixed=_fixed_settings(setup, first_weights),
+        fixed={**_fixed_settings(setup, first_weights), **(also_fixed or {})},
         adjustable={**adjustable, **(also_adjustable or {})},
         code=[setup.task.task, config],
         evaluate_every=setup.evaluate_every,
@@ -37,6 +42,8 @@ def run_settings(
         sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
         sweep=present_job(),
         weights_metadata=setup.task.weights_metadata(),
+        continue_from=trainer.continue_from,
+        same_to_continue=KIND_OF_OPTIMIZER_STATE,
         directory=os.path.expanduser(config.output_dir),
         checkpoint_every_seconds=config.checkpoint.every_seconds,
         checkpoint_keep=config.checkpoint.keep,
@@ -51,6 +58,7 @@ def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any
         **{key: value for key, value in flatten(shared, "task.").items() if not is_local(key, value)},
         **flatten(config.model_dump(include={"seed", "optimizer", "schedule"})),
         **({"trainer.init_from": f"weights with the hash {first_weights}"} if first_weights else {}),
+        **flatten(trainer.model_dump(include={"ema", "continue_from"}, exclude_none=True), "trainer."),
         **setup.task.fixed_settings(),
         "sync.mode": config.sync.mode,
         "trainer.global_batch": trainer.global_batch,

@@ -1,5 +1,6 @@
 """The optimizer that the settings name."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,19 +9,53 @@ from torch import nn
 
 import rdzv
 from train.config import Target
-from train.targets import build
+from train.optimizers.groups import RULES
+from train.targets import build, find
 
 # Not SGD, whose fused form fails on a parameter that gets its first gradient later than the others.
 FUSABLE = ("torch.optim.Adam", "torch.optim.AdamW")
 
 
-def build_optimizer(target: Target, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+def build_optimizer(target: Target, parameters: Iterable[Any], model: nn.Module) -> torch.optim.Optimizer:
+    """One that requires an argument `model` is given the model."""
+    target = {key: value for key, value in target.items() if key != RULES}
+    argument = inspect.signature(find("optimizer", target)).parameters.get("model")
+    takes_model = argument is not None and argument.default is argument.empty and "model" not in target
     try:
-        optimizer: torch.optim.Optimizer = build("optimizer", target, parameters)
+        optimizer: torch.optim.Optimizer = build(
+            "optimizer", target, parameters, **({"model": model} if takes_model else {})
+        )
     except (ValueError, TypeError) as error:  # how torch's optimizers refuse a value
         given = ", ".join(f"{key}={value}" for key, value in target.items() if key not in ("_target_", "fused"))
         raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}") from error
+    try:
+        inspect.signature(optimizer.step).bind()
+    except TypeError:
+        raise _needs_a_closure(optimizer) from None
+    if is_schedule_free(optimizer):
+        optimizer.train()  # type: ignore[attr-defined]
     return optimizer
+
+
+def take_step(optimizer: torch.optim.Optimizer) -> None:
+    try:
+        optimizer.step()
+    except (AssertionError, RuntimeError, ValueError) as error:
+        if "closure" not in str(error).lower():  # some, such as SAM, need one that they declare optional
+            raise
+        raise _needs_a_closure(optimizer) from error
+
+
+def _needs_a_closure(optimizer: torch.optim.Optimizer) -> rdzv.RdzvError:
+    return rdzv.RdzvError(
+        f"Optimizers that need a closure, such as {type(optimizer).__name__}, are not supported, "
+        "because a step computes its gradient only once. Choose another optimizer."
+    )
+
+
+def is_schedule_free(optimizer: torch.optim.Optimizer) -> bool:
+    """Such an optimizer trains on one set of weights, and its `eval` puts another into the model."""
+    return all(callable(getattr(optimizer, method, None)) for method in ("train", "eval"))
 
 
 def can_fuse(target: Target, model: nn.Module) -> bool:

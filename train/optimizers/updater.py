@@ -1,50 +1,91 @@
-"""One update of the weights: the schedule, the clipping and the optimizer's step."""
+"""One update of the weights: the schedule, the clipping, the optimizer's step and the moving average."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import rdzv
-from train.optimizers.building import build_optimizer, can_fuse
+from train.optimizers.building import build_optimizer, can_fuse, take_step
+from train.optimizers.evaluation_weights import choose_evaluation_weights
+from train.optimizers.groups import Thawing, parameter_groups, require_known_options
+from train.optimizers.scheduling import Schedule
 from train.preparation.run_setup import RunSetup
-from train.targets import build
 
 
 class Updater:
     def __init__(self, setup: RunSetup, model: nn.Module) -> None:
         config = setup.config
         kernel = {"fused": True} if can_fuse(config.optimizer, model) else {}
-        self.optimizer = build_optimizer(config.optimizer | kernel, setup.task.parameter_groups(model))
-        self._schedule: Callable[[int, int], float] = build("schedule", config.schedule)
-        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        groups = parameter_groups(setup.task.parameter_groups(model), model, config.optimizer)
+        self.optimizer = build_optimizer(config.optimizer | kernel, groups, model)
+        require_known_options(self.optimizer, config.optimizer)
+        self._thawing = Thawing(self.optimizer)
+        self.schedule = Schedule(setup, self.optimizer)
+        self._evaluation_weights = choose_evaluation_weights(config, model, self.optimizer)
+        self._rate_tags = _rate_tags(self.optimizer)
         self._clip_norm = config.trainer.clip_norm
-        self._steps = setup.steps
 
     @property
     def state(self) -> dict[str, rdzv.Stateful]:
-        return {"optimizer": self.optimizer}
+        state: dict[str, rdzv.Stateful] = {"optimizer": self.optimizer}
+        if self.schedule.scheduler:
+            state["schedule"] = self.schedule
+        if self._evaluation_weights:
+            state["rdzv.evaluation_weights"] = self._evaluation_weights
+        return state
 
     def prepare(self, step: int) -> None:
         """Before the passes of `step`. It comes again if the step does."""
+        self._thawing.prepare(step)
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self._evaluation_weights.in_model() if self._evaluation_weights else nullcontext()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         """After an evaluation's commit."""
+        self.schedule.evaluated(metrics)
 
     def update(self, step: int) -> dict[str, float]:
         """Apply the gradients of `step`. Returns what to log."""
-        groups = self.optimizer.param_groups
-        for group, peak in zip(groups, self._peak_rates, strict=True):
-            group["lr"] = peak * self._schedule(step, self._steps)
-        if self._clip_norm is not None:
-            self.clip(self._clip_norm)
-        self.optimizer.step()
-        return {"train/lr": float(groups[0]["lr"])}
+        read_norm = self.clip(self._clip_norm)
+        averaging = self._evaluation_weights.updating() if self._evaluation_weights else nullcontext()
+        with self.schedule.rates_of(step) as rates, averaging:
+            take_step(self.optimizer)
+        return {"train/lr": rates[0], **dict(zip(self._rate_tags, rates, strict=False)), "train/grad_norm": read_norm()}
 
-    def clip(self, max_norm: float) -> None:
-        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
-        torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+    def clip(self, max_norm: float | None) -> Callable[[], float]:
+        """The function gives the gradients' norm from before."""
+        parameters = [
+            each for group in self.optimizer.param_groups for each in group["params"] if each.grad is not None
+        ]
+        gradients = [each.grad.coalesce().values() if each.grad.is_sparse else each.grad for each in parameters]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        read_norm = _start_reading(norm)
+        if max_norm is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return read_norm
+
+
+def _start_reading(number: Tensor) -> Callable[[], float]:
+    """A plain read would wait for all that is queued until then, and so leave the GPU with nothing to do."""
+    if not number.is_cuda:
+        return number.item
+    on_host, copied = number.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(number.device))
+
+    def read() -> float:
+        copied.synchronize()
+        return on_host.item()
+
+    return read
+
+
+def _rate_tags(optimizer: torch.optim.Optimizer) -> list[str]:
+    """None for a single group, whose rate is `train/lr`."""
+    names = [str(group.get("name", number)) for number, group in enumerate(optimizer.param_groups)]
+    uses = Counter(names)
+    tags = [f"train/lr/{name}" if uses[name] == 1 else f"train/lr/{name}/{number}" for number, name in enumerate(names)]
+    return tags if len(tags) > 1 else []

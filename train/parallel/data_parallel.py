@@ -29,7 +29,8 @@ class DataParallel(Strategy):
             weights, first_weights = read_weights(source, config.output_dir)
             load_weights(self.whole_model, weights, source, reloaded)
         self._updater = Updater(setup, self.whole_model)
-        self._settings = replace(run_settings(setup, first_weights), reloaded_weights=reloaded)
+        settings = run_settings(setup, first_weights, also_fixed=self._updater.schedule.fixed_settings)
+        self._settings = replace(settings, reloaded_weights=reloaded)
 
     def make_worker(self) -> rdzv.Replica:
         self.setup.start_loaders()

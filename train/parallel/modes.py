@@ -8,7 +8,14 @@ from train.targets import require
 
 def strategy_type(config: Config) -> type[Strategy]:
     """Refuses settings that cannot work together, before any data is loaded."""
-    mode = config.parallel.mode
+    mode, earlier_run = config.parallel.mode, config.trainer.continue_from
+    if earlier_run:
+        key = "trainer.continue_from"
+        require(
+            not config.trainer.init_from, key, earlier_run, "it brings its own weights. Leave trainer.init_from out"
+        )
+        is_run = not earlier_run.endswith(".safetensors")
+        require(is_run, key, earlier_run, "a file has no optimizer state. Name the run, or use trainer.init_from")
     if mode == "data":
         return DataParallel
     only_data = f"it works with parallel=data only, and not with parallel={mode}"

@@ -12,7 +12,9 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 import rdzv
 from train.identity.settings import run_settings
-from train.optimizers.building import build_optimizer
+from train.optimizers.building import build_optimizer, take_step
+from train.optimizers.muon import Muon
+from train.optimizers.sparse import sparse_embeddings, takes_sparse_gradients
 from train.optimizers.updater import Updater
 from train.parallel.capacity import Capacity, gigabytes, measure_capacity
 from train.parallel.offloaded import OffloadedModel
@@ -35,10 +37,20 @@ class ShardedStrategy(Strategy):
         self.whole_model = self.offloaded.model
         self.capacity = measure_capacity(self.hardware, setup.config.parallel.memory_gb)
 
+        # On the meta device, it shows what cannot work before this worker joins, and takes no memory.
+        meta_model = self.offloaded.copy(lambda each: each.to("meta"))
+        self._trial = Updater(setup, meta_model)
+        if takes_sparse_gradients(self._trial.optimizer):
+            raise self.refusal("this optimizer needs sparse gradients, which only parallel=data keeps.")
+        for embedding in sparse_embeddings(self.whole_model):
+            embedding.sparse = False
+        for parameter, on_meta in zip(self.whole_model.parameters(), meta_model.parameters(), strict=True):
+            parameter.requires_grad_(on_meta.requires_grad)  # what will thaw needs room too
+
         probe = nn.Parameter(torch.ones(2, 3))  # shows what the optimizer keeps for a parameter
         probe.grad = torch.ones(2, 3)
-        optimizer = build_optimizer(setup.config.optimizer, [probe])
-        optimizer.step()
+        optimizer = build_optimizer(setup.config.optimizer, [probe], nn.ParameterList([probe]))
+        take_step(optimizer)
         states = [each for each in optimizer.state[probe].values() if torch.is_tensor(each) and each.dim()]
         self._full_states = sum(each.shape == probe.shape for each in states)
         self._has_other_states = self._full_states < len(states)
@@ -52,7 +64,9 @@ class ShardedStrategy(Strategy):
         return {}
 
     def make_worker(self) -> rdzv.Team:
-        settings = run_settings(self.setup, self.offloaded.first_weights, also_adjustable=self.must_match())
+        settings = run_settings(
+            self.setup, self.offloaded.first_weights, self._trial.schedule.fixed_settings, self.must_match()
+        )
         self.setup.start_loaders()
         self.team = rdzv.Team(self.whole_model, settings, self.hardware.device)
         return self.team
@@ -94,6 +108,8 @@ class DTensorStrategy(ShardedStrategy):
         super().__init__(setup)
         if self.hardware.device.type == "mps":
             raise self.refusal("torch cannot shard tensors on MPS. Use parallel=pipeline, or trainer.device=cpu.")
+        if isinstance(self._trial.optimizer, Muon):
+            raise self.refusal("Muon needs each matrix whole. Use parallel=pipeline.")
         if self._has_other_states:
             raise self.refusal("this optimizer's state cannot be sharded as its parameters are. Use parallel=pipeline.")
 
@@ -115,8 +131,11 @@ class ShardedUpdater(Updater):
         with implicit_replication():  # the optimizer takes sharded and whole parameters together
             return super().update(step)
 
-    def clip(self, max_norm: float) -> None:
-        self._team.clip_gradients(max_norm)
+    def clip(self, max_norm: float | None) -> Callable[[], float]:
+        norm = self._team.gradient_norm
+        if max_norm is not None:
+            self._team.clip_gradients(max_norm)
+        return lambda: norm
 
 
 def weighted_loss(step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor]) -> Tensor:

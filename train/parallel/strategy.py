@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import rdzv
+from train.optimizers.evaluation_weights import warn_of_slow_average
 from train.optimizers.updater import Updater
 from train.preparation.run_setup import RunSetup
 
@@ -37,6 +38,7 @@ class Strategy(ABC):
         self.setup = setup
         self.task = setup.task
         self.hardware = setup.hardware
+        warn_of_slow_average(setup.config, setup.steps)
 
     @abstractmethod
     def make_worker(self) -> rdzv.Replica | rdzv.Team:

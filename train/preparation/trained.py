@@ -16,7 +16,7 @@ class Trained(NamedTuple):
 
 
 def add_run_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--best", action="store_true", help="the checkpoint with the best validation loss")
+    parser.add_argument("--best", action="store_true", help="the checkpoint with the best value of trainer.monitor")
     parser.add_argument("--dir", default="outputs", help="the run's output_dir")
     parser.add_argument("--endpoint", metavar="HOST:PORT", help="the coordinator; by default the one used last")
     parser.add_argument("--base", help="the pretrained model's name or folder, if it is not where the run found it")
