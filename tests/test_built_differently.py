@@ -146,7 +146,8 @@ class WithRestlessBuffers(Regression):
         return nn.Sequential(Restless(), *super().build_model(), nn.BatchNorm1d(1))
 
 
-def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp_path, monkeypatch):
+@pytest.mark.parametrize("micro_batch", [8, 32], ids=["both work", "one has no share"])
+def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp_path, monkeypatch, micro_batch):
     seen, commit = {}, rdzv.Step.commit
 
     def commit_and_look(step):
@@ -157,7 +158,7 @@ def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp
         return is_good
 
     monkeypatch.setattr(rdzv.Step, "commit", commit_and_look)
-    run = through_faults(tmp_path, case(WithRestlessBuffers))
+    run = through_faults(tmp_path, [*case(WithRestlessBuffers), f"trainer.micro_batch={micro_batch}"])
     assert len(seen) == 15
     assert [place for place, (first, second) in seen.items() if first != second] == []
     assert newest(run.mac.run_folder)[1]["0.a_cache"].tolist() == seen[1, False][0]["0.a_cache"]

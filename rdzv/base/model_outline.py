@@ -42,8 +42,8 @@ class ModelOutline(BaseModel, frozen=True):
         only_there = next((name for name in other if name not in own), None)
         if only_here and only_there:
             is_made_up = _MADE_UP.sub("", only_here) == _MADE_UP.sub("", only_there)
-            fix = " Leave id(), hash() and uuid out of a module's name." if is_made_up else ""
-            return [f"the model's parameter {only_here} here is called {only_there} there.{fix}"]
+            fix = "Leave id(), hash() and uuid out of a module's name." if is_made_up else _FROM_A_SET
+            return [f"the model's parameter {only_here} here is called {only_there} there. {fix}"]
         if only_here or only_there:
             return [f"the model has the parameter {only_here or only_there} only {'here' if only_here else 'there'}"]
         if name := next((name for name in own if own[name] != other[name]), None):

@@ -71,6 +71,11 @@ class BufferBackup:
     def roll_back(self) -> None:
         self.assign(self.maybe_changed())
 
+    def drop(self, names: set[str]) -> None:
+        for name in names & self.live().keys():
+            path, _, own_name = name.rpartition(".")
+            setattr(self._model.get_submodule(path), own_name, None)
+
     @torch.no_grad()
     def assign(self, values: dict[str, torch.Tensor]) -> None:
         now = self.live()
@@ -126,7 +131,7 @@ class BufferSync:
         busiest = weights.index(max(weights))
         has_new_form = any(is_new for _, is_new in reports)
         if has_new_form:
-            changed &= self._agree_on_names(weights)
+            changed &= self._agree_on_names(weights, busiest)
             self._guess = guess = None
         if not changed:
             return
@@ -137,11 +142,12 @@ class BufferSync:
             self._take_from(busiest, changed)
         self._guess = _Guess(busiest, frozenset(changed | (guess.names if guess else set())))
 
-    def _agree_on_names(self, weights: Sequence[float]) -> set[str]:
-        """A new buffer goes to all, from the busiest worker that has it. Gives the earlier ones that all still have."""
+    def _agree_on_names(self, weights: Sequence[float], busiest: int) -> set[str]:
+        """A new buffer goes to all, and what the busiest has dropped all drop. Gives the earlier ones that remain."""
         held = [set(each) for each in self._group.gather(list(self._backup.live()))]
         known = set(self._names or ())
-        kept = known.intersection(*held)
+        kept = known & held[busiest]
+        self._backup.drop(known - kept)
         self._names = sorted(kept | (set().union(*held) - known))
         for rank in sorted(range(len(held)), key=lambda rank: -weights[rank]):
             if new := held[rank] - known:
