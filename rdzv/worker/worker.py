@@ -157,10 +157,11 @@ class Worker(ABC):
         self._watchdog = Watchdog(cluster.was_dropped, cluster.has_ended)
         opened.callback(self._watchdog.close)
         self._status = WorkerStatus(folder.name, settings.steps)
+        length = [settings.steps] if settings.patience is None else [settings.steps, settings.patience]
         info = WorkerInfo(
             identity=identity,
             device=self._device,
-            outcome=digest([folder.name, identity.fixed, settings.steps]),
+            outcome=digest([folder.name, identity.fixed, *length]),
             sweep=settings.sweep,
             watchdog=self._watchdog,
             status=self._status,
@@ -238,7 +239,13 @@ class Worker(ABC):
         self._cluster.finish()
         self._watchdog.close()  # nobody waits for what the script does now
         self._finished = True
-        if was_complete:
+        if self._progress.is_at_end and self.steps_done < self._settings.steps:
+            say(
+                f"Run {self.run} has {'already ' if was_complete else ''}finished, at step {self.steps_done}. "
+                f"It stopped early, as val/{self._settings.monitor} no longer improved. "
+                "A larger patience would extend it."
+            )
+        elif was_complete:
             say(f"Run {self.run} has already finished, at step {self.steps_done}. More steps would extend it.")
         elif self._progress.is_at_end:
             say(f"Run {self.run} has finished, at step {self.steps_done}.")
