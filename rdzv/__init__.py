@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rdzv.data.loader import Loader
     from rdzv.data.order import Order
     from rdzv.data.seeds import reseed
+    from rdzv.data.stream_loader import StreamLoader
     from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
     from rdzv.group.tcp_store import host_store
@@ -43,6 +44,7 @@ else:
         "Share": "sync.speed.balance",
         "Stateful": "formats.snapshot",
         "Step": "worker.step",
+        "StreamLoader": "data.stream_loader",
         "SweepJob": "worker.settings",
         "Sync": "sync.settings",
         "Team": "worker.team",
@@ -88,6 +90,7 @@ __all__ = [
     "Share",
     "Stateful",
     "Step",
+    "StreamLoader",
     "SweepJob",
     "Sync",
     "Team",

@@ -198,7 +198,7 @@ def test_gpus_regroup_after_a_loss_and_heal_a_newcomer(lab, transport):
     check(lab.mac.run_folder(), job)
 
 
-def test_out_of_memory_is_an_error_with_advice_and_the_run_resumes(gpu, train_here, monkeypatch):
+def test_out_of_memory_halves_the_micro_batch_and_auto_avoids_it(gpu, train_here, monkeypatch):
     """The cap that Windows needs is set on any system here."""
     job, loss, calls = Job(micro_batch=8, dropout=0), Toy.loss, []
     overrides = [*job.overrides(), *ON_GPU, "run=it"]
@@ -211,12 +211,12 @@ def test_out_of_memory_is_an_error_with_advice_and_the_run_resumes(gpu, train_he
 
     monkeypatch.setattr(Toy, "loss", greedy)
     monkeypatch.setattr(devices, "_driver_spills", lambda: True)
-    with pytest.raises(rdzv.RdzvError, match=r"(?s)Out of memory.*Try trainer\.micro_batch=4 "):
-        train_here(*overrides)
+    assert "This worker goes on with 4" in train_here(*overrides)
     with pytest.raises(torch.OutOfMemoryError, match="allowed"):  # torch's word for the cap
         greedy(None, None, {"y": range(8)})
-    assert "Resuming from step" in train_here(*overrides, "trainer.micro_batch=4")
     check(Path("outputs/runs/it"), job)
+    assert "up to 5 samples fit" in train_here(*overrides, "run=auto", "trainer.micro_batch=auto")
+    check(Path("outputs/runs/auto"), job)
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from rdzv.base.paths import RunFolder
 from rdzv.base.timeouts import timeouts
 from rdzv.client.hub import Hub
 from rdzv.formats import checkpoint_dir
-from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, Position
+from rdzv.formats.manifest import MODEL_FILE, STATE_FILE, Monitor, Position
 from rdzv.formats.snapshot import Snapshot
 from rdzv.formats.tensor_file import read_pieces
 from rdzv.health.pulse import Pulse
@@ -146,7 +146,7 @@ def test_a_state_in_memory_reads_as_the_files_that_it_would_have_made(tmp_path):
 def test_a_refused_checkpoint_is_a_failure_but_a_damaged_older_one_holds_nothing_up(lab, hub, tmp_path, capsys):
     folder = RunFolder(tmp_path, "run")
     with closing(CheckpointManager(folder, None, Identity(), keep=2)) as manager:
-        manager.save(weights(1), Position(step=1).after({"loss": 0.5}))
+        manager.save(weights(1), Position(step=1).after_evaluation({"loss": 0.5}, Monitor()))
         manager.save(weights(2), Position(step=2, best_loss=0.5))
     (folder.checkpoints / "step-00000001-evaluated" / STATE_FILE).write_bytes(b"")
     with closing(CheckpointManager(folder, hub, Identity(), keep=2)) as manager:

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,14 +14,13 @@ import torch
 
 import rdzv
 from rdzv import RdzvError, torch_private
-from rdzv.data.loader import Loader
-from rdzv.data.order import Order
 from rdzv.group import transports
 from rdzv.group.nccl import NcclGroup
 from rdzv.group.transports import Offer, why_not_nccl
 from rdzv.tools.ssh import job as launched
 from rdzv.worker.checkpoints.state import State
 from tests.harness.lab import MAIN, ROOT, WORKLOAD
+from tests.in_process.trainers import case, make_trainer
 from tests.workload.checker import check, curves, newest
 from tests.workload.job import Job, arm, commits, full_speed, trains
 from tests.workload.prose import ProseJob, check_alike
@@ -266,7 +266,7 @@ def test_eager_calls_on_a_gpu_do_not_go_to_triton(gpus):
     assert not torch.backends.python_native.triton.enabled
 
 
-def test_out_of_memory_names_a_micro_batch_with_which_the_run_resumes(train_here, monkeypatch):
+def test_a_sharded_model_that_is_out_of_memory_names_a_micro_batch_with_which_the_run_resumes(train_here, monkeypatch):
     job, loss, calls = Job(micro_batch=8, dropout=0), Toy.loss, []
 
     def greedy(task, model, batch):
@@ -277,8 +277,8 @@ def test_out_of_memory_names_a_micro_batch_with_which_the_run_resumes(train_here
 
     monkeypatch.setattr(Toy, "loss", greedy)
     with pytest.raises(RdzvError, match=r"(?s)Out of memory.*Try trainer\.micro_batch=4 "):
-        train_here(*job.overrides())
-    assert "Resuming from step 7," in train_here(*job.overrides(), "trainer.micro_batch=4")
+        train_here(*job.overrides(), "parallel=fsdp", "checkpoint.every_seconds=0")
+    assert "Resuming from step " in train_here(*job.overrides(), "trainer.micro_batch=4")
     check(next(Path("outputs/runs").iterdir()), job)
     with pytest.raises(RdzvError, match="A smaller batch cannot help"):
         train_here(*job.but(ballast=1 << 58).overrides())
@@ -293,12 +293,11 @@ def test_compiling_changes_no_result(train_here):
 
 
 def test_a_warm_up_leaves_no_trace():
-    toy, ran = Toy(batch_norm=True), []
-    model, loader = toy.build_model(), Loader(toy.build_data()[0], Order(101, 8, 4, 0))
-    hardware = devices.Hardware(torch.device("cpu"), "fp32", 0, compiles=True)
+    trainer, ran = make_trainer([*case(Toy), "+task.batch_norm=true"]), []
+    model, trainer.setup.hardware = trainer.strategy.whole_model, replace(trainer.hardware, compiles=True)
     before = copy.deepcopy(model.state_dict())
     model.register_forward_hook(lambda module, *_: ran.append(module.training))
-    warm_up(model, SimpleNamespace(task=toy, hardware=hardware, loader=loader, validation_loader=loader))
+    warm_up(model, trainer.setup)
     assert ran == [True, False]
     assert all(each.grad is None for each in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -1,7 +1,6 @@
 """Properties of the data order, of the workers' shares, and of the schedules."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,7 +53,7 @@ def test_workers_together_load_what_one_would_with_the_same_random_numbers():
     def load(share):
         order = Order(20, 10, 4, seed=0)
         loader = Loader(Noise(range(20)), order, batch_weight=torch.numel, float_dtype=torch.float64)
-        batches = loader.micro_batches(SimpleNamespace(number=2, is_evaluation=False, share=share))
+        batches = loader.batches(2, share)
         return [(batch.tolist(), batch.dtype, weight, float(torch.rand(()))) for batch, weight, _ in batches]
 
     first, second = (load(Share(rank, (Pace(1), Pace(1)))) for rank in range(2))

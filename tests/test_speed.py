@@ -11,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rdzv
+from rdzv.data.bad_samples import BadSamples
+from rdzv.data.base_loader import Loading
 from rdzv.data.loader import Loader
 from rdzv.data.order import Order
 from rdzv.group.base import Alone
@@ -165,10 +167,10 @@ def test_the_loader_keeps_fetching_ahead_through_changes_of_share_repeats_and_ju
         (31, even),
     ]
     loader.start()
-    take, missed = loader._take, []
-    monkeypatch.setattr(loader, "_take", lambda place: take(place) or missed.append(place))
+    take, missed = loader._fetched, []
+    monkeypatch.setattr(loader, "_fetched", lambda slot, *rest: take(slot, *rest) or missed.append(slot))
     for number, share in script:
-        step = SimpleNamespace(number=number, share=share, is_evaluation=False)
+        step = SimpleNamespace(number=number, share=share, is_evaluation=False, loading=Loading(BadSamples(0)))
         batches = [(batch.tolist(), is_last) for batch, _, is_last in loader.micro_batches(step)]
         assert batches == [(order.pieces(number)[index].indices, index == 5) for index in share(6)]
     assert missed == [(3, 2), (5, 2), (5, 3), (5, 4), (5, 5)]

@@ -34,7 +34,7 @@ class Worker:
         self.group, self.rank, self.model = group, group.rank, model
         state, self.progress = State({"model": model}), RunProgress(rdzv.Settings(steps=99))
         self.mode = modes.choose(state.names, sync)
-        timer, watchdog = StepTimer(self.mode, log=lambda *_: None), Mock(Watchdog)
+        timer, watchdog = StepTimer(self.mode, log=lambda *_: None, micro_batch=None), Mock(Watchdog)
         timer.join(group, group.gather(timer.introduction()))
         reducer = ReplicatedReducer(state, group, LossScale(False), watchdog, self.mode, timer)
         self.machine = StepMachine(reducer, self.progress, watchdog, own_flags=lambda: StepFlags.NONE, on_commit=Mock())

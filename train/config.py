@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 
 import rdzv
 from train.identity.added_keys import pop_added_keys
@@ -24,6 +24,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
+def _of_validation(metric: str) -> str:
+    if metric.startswith("train/"):
+        raise ValueError("only a validation metric, such as val/loss, can be monitored")
+    return f"val/{metric.removeprefix('val/')}"
+
+
 class TrainerConfig(Section):
     steps: Count | None
     epochs: Positive
@@ -33,7 +39,7 @@ class TrainerConfig(Section):
     eval_every: Count | None
     device: str
     precision: Precision
-    monitor: str = "val/loss"
+    monitor: Annotated[str, AfterValidator(_of_validation)] = "val/loss"
     monitor_mode: Literal["min", "max"] = "min"
     patience: Count | None = None
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None

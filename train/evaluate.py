@@ -51,10 +51,12 @@ def main(composed: DictConfig) -> None:
     if loader is None:
         raise rdzv.RdzvError("This task's build_data gives no validation data.")
     totals = Totals()
-    trainer.measure(trainer.strategy.whole_model.eval(), loader.batches(1, rdzv.Share()), record=totals.add)
-    print(describe(totals.means()))
+    micro_batches = loader.batches(1, rdzv.Share(), skip_bad_samples=config.trainer.skip_bad_samples)
+    with trainer.summary.recording(totals.add) as record:
+        trainer.measure(trainer.strategy.whole_model.eval(), micro_batches, record)
     per_sample = totals.per_sample()
-    for tag, value in trainer.task.summarize(per_sample).items() if per_sample else ():
+    print(describe(totals.means() | (trainer.summary.compute(per_sample) if per_sample else {})))
+    for tag, value in trainer.summary.others.items():
         if isinstance(value, str):
             rdzv.say(f"{tag}:\n{value}")
         elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):

@@ -5,17 +5,19 @@ of the model are this worker's. rdzv sums the gradients, and hands out a step ag
 """
 
 import time
-from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import rdzv
 from train.config import Config
+from train.evaluation.summary import Record, Summary
 from train.parallel.modes import strategy_type
 from train.parallel.strategy import LocalModel, MicroBatches
+from train.preparation.fitting import fit_loaders
 from train.preparation.run_setup import RunSetup
 from train.reporting.reporter import Reporter
+from train.reporting.weightless import WeightlessSteps
 
 
 class Trainer:
@@ -26,6 +28,9 @@ class Trainer:
         self.task = self.setup.task
         self.hardware = self.setup.hardware
         self.strategy = make_strategy(self.setup)
+        self.summary = Summary(self.task, self.hardware.device)
+        self.weightless = WeightlessSteps(self.setup)
+        fit_loaders(self.setup, self.strategy)
 
     def run(self) -> None:
         steps = self.setup.steps
@@ -51,44 +56,45 @@ class Trainer:
         started, model, loader = time.perf_counter(), local.model, self.setup.loader
         model.train()
         if local.run_pipeline:
-            local.run_pipeline(step, loader)
+            local.run_pipeline(step, loader, step.measure)
         else:
-            for batch, weight, is_last in self.strategy.micro_batches(model, step, loader):
-                with self.hardware.autocast():
-                    loss, metrics = self.task.loss(model, batch)
-                self.strategy.backward(step, loss, weight, metrics, last=is_last)
+            with self.strategy.repeating_if_out_of_memory(step, loader):
+                for batch, weight, is_last in self.strategy.micro_batches(model, step, loader):
+                    with self.hardware.autocast():
+                        loss, metrics = self.task.loss(model, batch)
+                    self.strategy.backward(step, loss, weight, metrics, last=is_last)
         if not step.commit():
             return
 
+        self.weightless.check(step)
         rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
         self.reporter.log_all(local.updater.update(step.number))
-        self.reporter.step_done(step, self.setup.order.samples_in(step.number), time.perf_counter() - started)
+        self.reporter.step_done(step, loader.samples_in(step), time.perf_counter() - started)
 
     @torch.no_grad()
     def evaluate(self, local: LocalModel, step: rdzv.Step) -> None:
         model, loader = local.model, self.setup.validation_loader
         assert loader  # a run without validation data has no evaluations
         model.eval()
-        if local.run_pipeline:
-            local.run_pipeline(step, loader)
-        else:
-            self.measure(model, self.strategy.micro_batches(model, step, loader), record=step.measure)
-        if not step.commit():
+        with self.summary.recording(step.measure) as record:
+            if local.run_pipeline:
+                local.run_pipeline(step, loader, record)
+            else:
+                with self.strategy.repeating_if_out_of_memory(step, loader):
+                    self.measure(model, self.strategy.micro_batches(model, step, loader), record)
+        if not step.commit(self.summary.compute):
             return
 
         local.updater.evaluated(step.metrics)
         self.reporter.evaluation_done(step)
-        if step.per_sample:
-            self.reporter.log_all(self.task.summarize(step.per_sample))
+        self.reporter.log_all(self.summary.others)
         if not self.strategy.is_sharded:
             rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
             with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
                 self.reporter.log_all(self.task.report(model))
 
     @torch.no_grad()
-    def measure(
-        self, model: nn.Module, micro_batches: MicroBatches, record: Callable[[dict[str, Tensor], float], None]
-    ) -> None:
+    def measure(self, model: nn.Module, micro_batches: MicroBatches, record: Record) -> None:
         """Gives `record` the metrics and the weight of each micro-batch. train/evaluate.py calls this too."""
         for batch, weight, _ in micro_batches:
             with self.hardware.autocast():

@@ -15,9 +15,9 @@ from train.loop import Trainer
 
 def main(composed: DictConfig) -> None:
     config = Config.check(composed)
-    with explaining_out_of_memory(config.trainer, holds_batches=False):
+    with explaining_out_of_memory(config, holds_batches=False):
         trainer = Trainer(config)
-    with explaining_out_of_memory(config.trainer, holds_batches=True):
+    with explaining_out_of_memory(config, holds_batches=True):
         trainer.run()
 
 

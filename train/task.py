@@ -1,11 +1,13 @@
 """What the loop asks of a task. docs/tasks.md has the guide."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import rdzv
 from train.hardware.devices import Hardware
@@ -17,7 +19,7 @@ class Task(Protocol):
     def build_model(self) -> nn.Module: ...
 
     def build_data(self) -> tuple[Dataset[Any], Dataset[Any] | None]:
-        """Map-style datasets: training and validation."""
+        """Training and validation. Each is a map-style dataset, or an iterable one."""
 
     def loss(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and any other metrics, each a mean over the batch."""
@@ -78,6 +80,10 @@ class Hooks:
         """As `report`, from the whole validation set's rows of the metrics that `loss` gave as `rdzv.PerSample`."""
         return {}
 
+    def validation_metrics(self) -> Mapping[str, Any]:
+        """Metrics of torchmetrics, by name. Under the same name, `loss` gives a tuple of arguments for `update`."""
+        return {}
+
     def pipeline_layers(self, model: Any) -> Iterable[nn.Module]:
         """For `parallel=pipeline`: modules that, one after the other, do what the model does."""
         return list(model) if type(model).forward is nn.Sequential.forward else []
@@ -98,6 +104,7 @@ class CheckedTask(Hooks):
         for hook in vars(Hooks):
             if not hook.startswith("_") and callable(getattr(task, hook, None)):
                 setattr(self, hook, getattr(task, hook))
+        self.report = partial(_with_gradients_if_needed, self.report)  # type: ignore[method-assign]
 
     def build_model(self) -> nn.Module:
         model = self.task.build_model()
@@ -112,18 +119,40 @@ class CheckedTask(Hooks):
         is_pair = isinstance(data, tuple | list) and len(data) == 2
         self._expect(is_pair, "must return (training, validation) from build_data; validation may be None")
         for dataset in (data[0], *([] if data[1] is None else [data[1]])):
-            indexable = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-            self._expect(indexable, "must return datasets with __len__ and __getitem__ from build_data")
-            self._expect(len(dataset) > 0, "returned an empty dataset from build_data")
+            is_usable = is_stream(dataset) or (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
+            self._expect(is_usable, "must return datasets from build_data, with __len__ and __getitem__, or __iter__")
+            self._expect(not isinstance(dataset, DataLoader), "must return datasets from build_data, not DataLoaders")
+            self._expect(is_stream(dataset) or len(dataset) > 0, "returned an empty dataset from build_data")
         return data[0], data[1]
 
     def loss(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        result = self.task.loss(model, batch)
+        is_training = model.training
+        result = _with_gradients_if_needed(self.task.loss, model, batch)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         fits = is_pair and torch.is_tensor(result[0]) and isinstance(result[1], Mapping)
         self._expect(fits, "must return (loss, metrics) from loss; with no metrics, return loss, {}")
-        return result
+        loss, metrics = result
+        if is_training:  # the arguments of `validation_metrics` count in evaluations only
+            return loss, {name: value for name, value in metrics.items() if not isinstance(value, tuple)}
+        return loss, metrics
 
     def _expect(self, condition: bool, problem: str) -> None:
         if not condition:
             raise rdzv.RdzvError(f"The task {self._name} {problem}.")
+
+
+def is_stream(dataset: Any) -> bool:
+    """Hugging Face's streaming datasets have a `__getitem__`, for columns."""
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not is_indexable)
+
+
+def _with_gradients_if_needed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """An evaluation runs without gradients, but some tasks differentiate their model, as for forces or saliency."""
+    try:
+        return function(*arguments)
+    except RuntimeError as error:
+        if torch.is_grad_enabled() or not re.search("require[s ].?grad|used in the graph", str(error)):
+            raise
+    with torch.enable_grad():
+        return function(*arguments)

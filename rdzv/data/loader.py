@@ -1,39 +1,27 @@
-"""Loading this worker's micro-batches, ahead of need."""
+"""Loading this worker's micro-batches of a map-style dataset, ahead of need."""
 
+import heapq
 import os
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
-from itertools import count
-from typing import Any, Protocol
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from rdzv.base.errors import RdzvError
-from rdzv.data.moving import move_batch
-from rdzv.data.order import Order, Piece
-from rdzv.data.seeds import reseed
+from rdzv.data.base_loader import BaseLoader, Loading, Slot
+from rdzv.data.collating import Collator, Loaded
+from rdzv.data.order import Order
+from rdzv.data.pieces import Piece, cut
 from rdzv.sync.speed.balance import Share
 
-Slot = tuple[int, int]  # which step or evaluation, and which of its pieces
+MOST_TRIED = 100  # samples or micro-batches, in search of one that can be read
 
 
-class StepInfo(Protocol):
-    """What a loader reads of an `rdzv.Step`."""
-
-    @property
-    def number(self) -> int: ...
-
-    @property
-    def is_evaluation(self) -> bool: ...
-
-    @property
-    def share(self) -> Share: ...
-
-
-class Loader:
+class Loader(BaseLoader):
     """Loads a map-style dataset in `order`. The random numbers of each sample follow from its place in the run.
 
     `collate` makes a micro-batch of samples. `batch_weight` counts what its loss is a mean over, by default samples.
@@ -57,58 +45,54 @@ class Loader:
             raise RdzvError(
                 f"The dataset has {len(dataset)} samples, but its Order has {order.samples}. Give it len(dataset)."
             )
-        self._device = torch.device(device)
-        self._float_dtype = float_dtype
+        super().__init__(Collator(dataset, collate, batch_weight), order.micro_batch, device, float_dtype)
+        self._order = order
+        self._lengths = order.lengths
+        self._kind = "validation" if order.is_validation else "training"
         self._workers = workers
-        self._pieces = _Pieces(dataset, collate, batch_weight)
-        self._plan = _Plan(order)
-        self._evaluations = count(1)
-        self._fetched: Iterator[Any] | None = None
+        self._plan = _Plan(lambda number, share: self._own_pieces(order.batch(number), share))
+        self._ahead: Iterator[Loaded] | None = None
 
     def start(self) -> None:
         """Start the loader processes, and wait until each is at work. Else the first step does, as others wait."""
-        if self._workers and self._fetched is None:
-            self._fetched = iter(self._start_processes())
+        if self._workers and self._ahead is None:
+            self._ahead = iter(self._start_processes())
             for _ in range(self._workers):
-                next(self._fetched)
+                next(self._ahead)
                 self._plan.asked_for.popleft()
 
-    def any_batch(self) -> Any:
-        """A micro-batch on the device, for a pass whose result does not count."""
-        batch, _ = self._pieces[self._plan.pieces(1)[0]]
-        return move_batch(batch, self._device, self._float_dtype)
+    def any_batch(self, samples: int | None = None) -> Any:
+        """A micro-batch on the device, for a pass whose result does not count. Given a number, the longest samples."""
+        batch = self._order.batch(1)
+        pieces = cut(batch, samples or self.micro_batch, None if samples else self._lengths)
+        if samples and self._lengths is not None:
+            longest = heapq.nlargest(samples, range(self._order.samples), key=self._lengths.__getitem__)
+            pieces.insert(0, Piece(batch.place, range(len(longest)), longest))
+        for piece in pieces[:MOST_TRIED]:
+            if (loaded := self._collator.load(piece.part(0, samples or len(piece)))).samples:
+                return self._on_device(loaded)
+        index, reason = loaded.unreadable.popitem()
+        raise RdzvError(f"None of the first samples can be read. {self._name(index).capitalize()} {reason}")
 
-    def pieces_in(self, step: StepInfo) -> int:
-        """The number of micro-batches, for all workers together."""
-        return len(self._plan.pieces(step.number))
+    def _batch(self, number: int, loading: Loading) -> Piece:
+        return self._order.batch(number)
 
-    def micro_batches(self, step: StepInfo, share: Share | None = None) -> Iterator[tuple[Any, float, bool]]:
-        """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
-        return self.batches(next(self._evaluations) if step.is_evaluation else step.number, share or step.share)
+    def _others(self, index: int) -> Iterator[int]:
+        return ((index + distance) % self._order.samples for distance in range(1, MOST_TRIED))
 
-    def batches(self, number: int, share: Share) -> Iterator[tuple[Any, float, bool]]:
-        """As `micro_batches`, outside a run."""
-        self.start()
-        self._plan.share = share
-        mine = self._plan.mine(number)
-        for index, piece in mine:
-            batch, weight = self._take((number, index)) or self._pieces[piece]
-            reseed(*piece.place, piece.first, "model", device=self._device)
-            yield move_batch(batch, self._device, self._float_dtype), weight, index == mine[-1][0]
-
-    def _take(self, slot: Slot) -> Any:
-        if self._fetched is None:
+    def _fetched(self, slot: Slot, piece: Piece, share: Share) -> Loaded | None:
+        if self._ahead is None:
             return None
-        self._plan.skip_to(slot)
-        while self._plan.asked_for[0] <= slot:
-            fetched = next(self._fetched)
-            if self._plan.asked_for.popleft() == slot:
+        self._plan.skip_to(slot, share)
+        while self._plan.asked_for[0][0] <= slot:
+            fetched = next(self._ahead)
+            if self._plan.asked_for.popleft() == (slot, piece):
                 return fetched
         return None
 
     def _start_processes(self) -> DataLoader[Any]:
         return DataLoader(
-            self._pieces,
+            cast(Dataset[Loaded], self._collator),
             sampler=self._plan,
             batch_size=None,
             collate_fn=_unchanged,
@@ -124,52 +108,28 @@ class Loader:
 class _Plan:
     """What to fetch next. It is read only while this worker has a share, so there always is something."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, own_pieces: Callable[[int, Share], tuple[range, list[Piece]]]) -> None:
+        self._own_pieces = own_pieces
         self._next: Slot = 1, 0
-        self.share = Share()
-        self.asked_for: deque[Slot] = deque()
+        self._share = Share()
+        self.asked_for: deque[tuple[Slot, Piece]] = deque()
 
-    def pieces(self, number: int) -> list[Piece]:
-        return self._order.pieces(number)
-
-    def mine(self, number: int) -> list[tuple[int, Piece]]:
-        pieces = self.pieces(number)
-        return [(index, pieces[index]) for index in self.share(len(pieces))]
-
-    def skip_to(self, slot: Slot) -> None:
-        self._next = max(self._next, slot)
+    def skip_to(self, slot: Slot, share: Share) -> None:
+        self._next, self._share = max(self._next, slot), share
 
     def __iter__(self) -> Iterator[Piece]:
         while True:
-            number, share = self._next[0], self.share
-            for index, piece in self.mine(number):
+            number, share = self._next[0], self._share
+            numbers, pieces = self._own_pieces(number, share)
+            for index, piece in enumerate(pieces, numbers.start):
                 if (number, index) >= self._next:
                     self._next = number, index + 1
-                    self.asked_for.append((number, index))
+                    self.asked_for.append(((number, index), piece))
                     yield piece
-                    if (self._next[0], self.share) != (number, share):
+                    if (self._next[0], self._share) != (number, share):
                         break
             else:
                 self._next = number + 1, 0
-
-
-class _Pieces(Dataset[tuple[Any, float]]):
-    def __init__(
-        self, dataset: Dataset[Any], collate: Callable[[list[Any]], Any], weigh: Callable[[Any], float | None] | None
-    ) -> None:
-        self._dataset = dataset
-        self._collate = collate
-        self._weigh = weigh
-
-    def __getitem__(self, piece: Piece) -> tuple[Any, float]:
-        samples = []
-        for position, index in enumerate(piece.indices, piece.first):
-            reseed(*piece.place, position)  # so that augmentation is the same on whichever machine does it
-            samples.append(self._dataset[index])
-        batch = self._collate(samples)
-        weight = self._weigh(batch) if self._weigh else None
-        return batch, float(len(samples) if weight is None else weight)
 
 
 def _unchanged(item: Any) -> Any:

@@ -142,8 +142,9 @@ class CheckpointDir:
 
 
 def best_of(manifests: list[Manifest]) -> Manifest | None:
-    """The one with the lowest validation loss."""
-    records = [each for each in manifests if each.position.is_best]
+    """By the metric that the run has monitored last."""
+    monitor = max(manifests, key=lambda each: each.position.order).position.monitor if manifests else None
+    records = [each for each in manifests if each.position.is_best and each.position.monitor == monitor]
     return min(records, key=lambda each: each.position.best_loss or 0, default=None)
 
 

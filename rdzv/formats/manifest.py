@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from math import isfinite
+from math import isfinite, nan
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
@@ -13,8 +13,10 @@ from rdzv.base.files import sha256_of
 from rdzv.base.identity import Identity, digest
 from rdzv.formats.tensor_file import Pieces
 
-WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT = 1, 2, 3  # a manifest has the lowest that can say what it holds
-FORMAT_VERSION = SHARING_FORMAT  # the newest that can be read
+# A manifest has the lowest format that can say what it holds.
+WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT, MONITOR_FORMAT = 1, 2, 3, 4
+FORMAT_VERSION = MONITOR_FORMAT  # the newest that can be read
+NEW_IN_MONITOR_FORMAT = {"monitor", "evaluations_since_best", "bad_samples"}  # of the position
 MANIFEST = "manifest.json"
 MODEL = "model"  # the name of the model in the state, and so the start of its tensors' paths
 MODEL_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
@@ -25,12 +27,27 @@ class Damaged(Exception):
     """A checkpoint is not what its manifest says."""
 
 
+class Monitor(BaseModel, frozen=True):
+    """The metric that chooses the best checkpoint."""
+
+    metric: str = "loss"
+    mode: Literal["min", "max"] = "min"
+
+    def as_loss(self, validation: dict[str, float]) -> float:
+        """Lower is better."""
+        value = validation.get(self.metric, nan)
+        return value if self.mode == "min" else -value
+
+
 class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """How far a run has come."""
 
     step: int = Field(default=0, ge=0)  # the number of steps done
     validation: dict[str, float] | None = None  # None until the evaluation after that step is done
-    best_loss: float | None = None  # the lowest validation loss so far
+    monitor: Monitor = Monitor()
+    best_loss: float | None = None  # the lowest `monitor.as_loss` so far
+    evaluations_since_best: int = Field(default=0, ge=0)
+    bad_samples: tuple[str, ...] = ()  # the names of those that the run has skipped
 
     @property
     def order(self) -> tuple[int, bool]:
@@ -38,14 +55,23 @@ class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
 
     @property
     def is_best(self) -> bool:
-        return self.best_loss is not None and (self.validation or {}).get("loss") == self.best_loss
+        if self.validation is None or self.evaluations_since_best:
+            return False
+        return self.monitor.as_loss(self.validation) == self.best_loss
 
-    def after(self, validation: dict[str, float] | None) -> "Position":
-        """The position after one more step or, given its metrics, after an evaluation."""
-        if validation is None:
-            return Position(step=self.step + 1, best_loss=self.best_loss)
-        losses = [loss for loss in (self.best_loss, validation.get("loss")) if loss is not None and isfinite(loss)]
-        return Position(step=self.step, validation=validation, best_loss=min(losses, default=None))
+    def after_step(self) -> "Position":
+        return self.model_copy(update={"step": self.step + 1, "validation": None})
+
+    def after_evaluation(self, validation: dict[str, float], monitor: Monitor) -> "Position":
+        """With another monitor than before, the search for the best starts anew."""
+        best, since = (self.best_loss, self.evaluations_since_best) if monitor == self.monitor else (None, 0)
+        loss = monitor.as_loss(validation)
+        best, since = (loss, 0) if isfinite(loss) and (best is None or loss < best) else (best, since + 1)
+        changes = {"validation": validation, "monitor": monitor, "best_loss": best, "evaluations_since_best": since}
+        return self.model_copy(update=changes)
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.validation is not None and self.evaluations_since_best >= patience
 
 
 class File(BaseModel, frozen=True):
@@ -118,9 +144,18 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
         steps = self.identity.adjustable.get("steps", "")
         return int(steps) if steps.isdecimal() else None
 
+    @property
+    def has_stopped_early(self) -> bool:
+        patience = self.identity.adjustable.get("patience", "")
+        return self.position.is_out_of_patience(int(patience) if patience.isdecimal() else None)
+
     def to_text(self) -> str:
         content = self.model_dump(exclude={key for key in ("part", "unchanged", "reloaded") if not getattr(self, key)})
         version = SHARING_FORMAT if self.unchanged or self.reloaded else PART_FORMAT if self.part else WHOLE_FORMAT
+        if NEW_IN_MONITOR_FORMAT & self.position.model_dump(exclude_defaults=True).keys():
+            version = MONITOR_FORMAT
+        else:
+            content["position"] = self.position.model_dump(exclude=NEW_IN_MONITOR_FORMAT)
         return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
 
     @staticmethod

@@ -44,7 +44,7 @@ class Replica(Worker):
         self._mode = modes.choose(self._state.names, settings.sync)
         if self._mode.state:
             self._state.add("rdzv.sync", self._mode.state)
-        self._timer = StepTimer(self._mode, self.log)
+        self._timer = StepTimer(self._mode, self.log, settings.micro_batch)
         self._machine: StepMachine | None = None  # of the latest group
 
     @property

@@ -13,7 +13,7 @@ class StepFlags(IntFlag):
     REGROUP = auto()
     HAS_SUCCESSOR = auto()  # a group with newcomers has formed behind the present one
     LEAVING = auto()
-    STALE = auto()  # a gradient changed after it had been sent
+    REPEAT = auto()  # this worker needs another try, as when a gradient changed after it had been sent
     DIVERGED = auto()
     UPLOADING = auto()  # this worker's last checkpoint is still on its way
     OVERFLOWED = auto()  # in fp16; a smaller loss scale may help
@@ -25,6 +25,7 @@ class Report(NamedTuple):
     sums: dict[str, tuple[float, float]]  # for each metric, its weighted sum and the weight behind it
     flags: int
     details: Any  # JSON, for the other workers' reducers
+    bad_samples: dict[str, str]  # by name, why this worker left each out
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ import torch
 
 from rdzv.base.devices import read_numbers
 from rdzv.base.errors import RdzvError
+from rdzv.data.base_loader import Loading
 from rdzv.sync.speed.balance import Share
 from rdzv.worker.per_sample import PerSample, concatenated
 
 Metrics = Mapping[str, torch.Tensor | float | PerSample]
+Summarize = Callable[[dict[str, torch.Tensor]], Mapping[str, float]]
 
 
 class Tally:
@@ -19,6 +21,7 @@ class Tally:
     def __init__(self) -> None:
         self.weight = 0.0
         self.pieces = 0
+        self.is_void = False  # the step is to be run again
         self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
         self.rows: dict[str, torch.Tensor] = {}  # of each `PerSample` metric
         self._terms: list[tuple[str, torch.Tensor, float]] = []
@@ -36,6 +39,11 @@ class Tally:
                 self._terms.append((name, value.detach().reshape(()), weight))
             else:
                 raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
+
+    @property
+    def loss(self) -> float:
+        """Its weighted sum, once settled."""
+        return self.sums.get("loss", (0.0, 0.0))[0]
 
     def settle(self) -> None:
         """Wait for the device, and complete `sums` and `rows`."""
@@ -58,9 +66,9 @@ class Step:
         is_evaluation: bool,
         share: Share,
         loss_scale: float,
-        on_progress: Callable[[], None],
+        loading: Loading,
         during_last_backward: Callable[[], AbstractContextManager[None]],
-        on_commit: Callable[[Tally], bool],
+        on_commit: Callable[[Tally, Summarize | None], bool],
     ) -> None:
         self.number = number
         """Counts from 1. An evaluation has the number of the step that it follows."""
@@ -72,7 +80,9 @@ class Step:
         """After a successful commit: all workers' rows of each `PerSample` metric, in order and on the CPU."""
         self.loss_scale = loss_scale
         """What `backward` multiplies a loss by, besides its weight."""
-        self._on_progress = on_progress
+        self.loading = loading
+        """For rdzv's loaders, and not part of the public API."""
+        self._on_progress = loading.on_progress
         self._during_last_backward = during_last_backward
         self._had_last = False
         self._on_commit = on_commit
@@ -102,6 +112,15 @@ class Step:
         if self.is_evaluation:
             self._on_progress()
 
-    def commit(self) -> bool:
-        """Combine all workers' results. True: the mean gradients are in place. False: the step will come again."""
-        return self._on_commit(self._tally)
+    def repeat(self) -> None:
+        """Make the commit fail on all workers, as after running out of memory. The step then comes again."""
+        self._tally.is_void = True
+
+    def commit(self, summarize: Summarize | None = None) -> bool:
+        """Combine all workers' results. True: the mean gradients are in place. False: the step will come again.
+
+        If there are `PerSample` rows, `summarize` makes more metrics of them. All workers get the first one's numbers.
+        """
+        if self.loading.pieces is not None:
+            self._tally.pieces = self.loading.pieces
+        return self._on_commit(self._tally, summarize)

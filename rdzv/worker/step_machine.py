@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 
 from rdzv.base.errors import GenerationBroken, RdzvError, diverged
+from rdzv.data.bad_samples import BadSamples
+from rdzv.data.base_loader import Loading
 from rdzv.health.watchdog import Watchdog
 from rdzv.worker.per_sample import gather_rows
 from rdzv.worker.progress import RunProgress
 from rdzv.worker.reducers.base import Reducer, Sent
 from rdzv.worker.reports import Outcome, Report, StepFlags, mean_metrics
-from rdzv.worker.step import Step, Tally
+from rdzv.worker.step import Step, Summarize, Tally
 
 OnCommit = Callable[[Step, float, float], None]
 """Hears of a step that counts, with this worker's weight and that of the whole batch."""
@@ -34,6 +36,7 @@ class StepMachine:
         self._on_commit = on_commit
         self._step: Step | None = None  # the one that the loop is working on
         self._result: Outcome | GenerationBroken | None = None  # of its commit
+        self._bad_samples: BadSamples | None = None  # kept while a step is repeated
 
     @property
     def is_updating(self) -> bool:
@@ -44,12 +47,13 @@ class StepMachine:
     def begin(self) -> Step:
         reducer, is_evaluation = self._reducer, self._progress.evaluation_is_next
         number = self._progress.position.step + (0 if is_evaluation else 1)
+        self._bad_samples = self._bad_samples or self._progress.bad_samples()
         self._step = Step(
             number,
             is_evaluation,
             share=reducer.begin(number, is_evaluation),
             loss_scale=reducer.scale.value,
-            on_progress=self._watchdog.made_progress,
+            loading=Loading(self._bad_samples, self._watchdog.made_progress),
             during_last_backward=reducer.during_last_backward,
             on_commit=self._commit,
         )
@@ -74,20 +78,18 @@ class StepMachine:
         if self._step and self._result is None:
             self._reducer.buffers.roll_back()
 
-    def _commit(self, tally: Tally) -> bool:
+    def _commit(self, tally: Tally, summarize: Summarize | None) -> bool:
         """Whatever goes wrong, the state is left as `begin` found it."""
         step, reducer = self._step, self._reducer
         if step is None or self._result is not None:
             raise RdzvError("Call step.commit() once for each step.")
         sent = reducer.send(tally)
         self._watchdog.begin(None)  # a wait for the others is no hang
-        flags = self._own_flags() | self._flags_for(sent) | (StepFlags.HAS_ROWS if tally.rows else StepFlags.NONE)
-        own = Report(tally.weight, tally.sums, flags, sent.details)
         try:
+            flags = self._own_flags() | self._flags_for(step, tally, sent)
+            own = Report(tally.weight, tally.sums, flags, sent.details, step.loading.bad_samples.found)
             reports = [Report(*each) for each in reducer.group.gather(own)]
-            sources = [rank for rank, each in enumerate(reducer.distinct(reports)) if each.flags & StepFlags.HAS_ROWS]
-            rows = gather_rows(reducer.group, tally.rows, sources)
-            outcome = self._result = self._decide(step, reports)
+            outcome = self._result = self._decide(step, reports, tally, summarize)
         except GenerationBroken as error:
             self._result = error
             reducer.buffers.roll_back()
@@ -100,31 +102,54 @@ class StepMachine:
             reducer.buffers.roll_back()
             return False
 
-        self._progress.position = self._progress.position.after(outcome.metrics if step.is_evaluation else None)
-        step.metrics, step.per_sample = outcome.metrics, rows
+        self._progress.advance(outcome.metrics if step.is_evaluation else None, step.loading.bad_samples.announce())
+        step.metrics, self._bad_samples = outcome.metrics, None
         self._on_commit(step, reducer.own_weight(reports), sum(each.weight for each in reducer.distinct(reports)))
         self._watchdog.begin("reporting" if step.is_evaluation else "updating")
         return True
 
-    def _flags_for(self, sent: Sent) -> StepFlags:
+    def _flags_for(self, step: Step, tally: Tally, sent: Sent) -> StepFlags:
+        if tally.is_void or self._finds_nan_samples(step, tally, sent):
+            return StepFlags.REPEAT
         if not math.isfinite(sent.norm):
             return StepFlags.OVERFLOWED if self._reducer.scale.can_shrink else StepFlags.DIVERGED
-        return StepFlags.STALE if sent.is_stale else StepFlags.NONE
+        if sent.is_stale:
+            return StepFlags.REPEAT
+        return StepFlags.HAS_ROWS if tally.rows else StepFlags.NONE
 
-    def _decide(self, step: Step, reports: Sequence[Report]) -> Outcome:
+    def _finds_nan_samples(self, step: Step, tally: Tally, sent: Sent) -> bool:
+        if step.is_evaluation:
+            return math.isnan(tally.loss) and step.loading.find_nan_samples()
+        if math.isfinite(tally.loss) and (math.isfinite(sent.norm) or self._reducer.scale.can_shrink):
+            return False
+        self._reducer.buffers.roll_back()  # the NaN may have got into them
+        return step.loading.find_nan_samples()
+
+    def _decide(self, step: Step, reports: Sequence[Report], tally: Tally, summarize: Summarize | None) -> Outcome:
         reducer = self._reducer
         outcome = Outcome([StepFlags(each.flags) for each in reports])
+        for report in reports:
+            step.loading.bad_samples.add(report.bad_samples)
         metrics = mean_metrics(reducer.distinct(reports))
-        if not step.is_evaluation:
+        if not (step.is_evaluation or outcome.anyone(StepFlags.REPEAT)):
             if not math.isfinite(loss := metrics.get("loss", 0)):
                 what = f"The loss turned {'NaN' if math.isnan(loss) else 'infinite'} at step {step.number}"
                 raise reducer.error_for_loss(what, reports)
             if outcome.anyone(StepFlags.DIVERGED):
                 raise diverged(f"The gradient turned NaN or infinite at step {step.number}.")
-            if outcome.anyone(StepFlags.OVERFLOWED | StepFlags.STALE):
-                reducer.retry(reports)
-                return outcome
+        if outcome.anyone(StepFlags.REPEAT | StepFlags.OVERFLOWED):
+            reducer.retry(reports)
+            return outcome
+
+        sources = [rank for rank, each in enumerate(reducer.distinct(reports)) if each.flags & StepFlags.HAS_ROWS]
+        rows = gather_rows(reducer.group, tally.rows, sources)
+        if rows and summarize:
+            summary = {name: float(value) for name, value in summarize(rows).items()}
+            metrics |= reducer.group.broadcast_value(summary, source=0)
+        if step.is_evaluation:
+            self._progress.require_monitored(metrics)
         reducer.finish(reports)
         if not step.is_evaluation:
             reducer.scale.succeeded()
+        step.per_sample = rows
         return Outcome(outcome.flags, metrics)

@@ -105,7 +105,7 @@ def _before_reporting(*_):
     time.sleep(float(read("pace") or 0))
 
 
-def _after_deciding(machine, step, reports):
+def _after_deciding(machine, step, reports, *_):
     die_at(f"after {_place(step)}")
     if not step.is_evaluation and "pytest" not in sys.modules:
         log_commit(step.number, len(reports))
@@ -136,6 +136,6 @@ def install_common():
     _wrap(GenerationStore, "exchange", after=lambda *_: die_at("regroup"))
     _wrap(CheckpointManager, "read", after=lambda *_: die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))
-    _wrap(StepMachine, "_commit", lambda machine, _: die_at(f"before {_place(machine._step)}"))
+    _wrap(StepMachine, "_commit", lambda machine, *_: die_at(f"before {_place(machine._step)}"))
     _wrap(StepMachine, "_flags_for", _before_reporting)
     _wrap(StepMachine, "_decide", after=_after_deciding)

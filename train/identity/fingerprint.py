@@ -32,12 +32,19 @@ def _hash_samples(dataset: Any, most: int) -> str:
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
     for index in np.random.RandomState(0).permutation(indices).tolist():
         rdzv.reseed("fingerprint", index)
-        for part in _parts(dataset[index]):
+        for part in _parts(_sample(dataset, index)):
             hasher.update(part)
             hashed += len(part)
         if hashed > MOST_BYTES:
             break
     return hasher.hexdigest()[:8]
+
+
+def _sample(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except Exception:  # a loader names it, or skips it
+        return None
 
 
 def _parts(sample: Any, depth: int = 0) -> Iterator[bytes]:

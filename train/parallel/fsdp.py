@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 import rdzv
 from train.parallel.sharded import DTensorStrategy
 from train.parallel.strategy import MicroBatches
-from train.preparation.run_setup import RunSetup
+from train.preparation.run_setup import AnyLoader, RunSetup
 
 M_MMAP_THRESHOLD = -3  # from malloc.h: blocks above it go back to the system when they are freed
 
@@ -45,7 +45,7 @@ class Fsdp(DTensorStrategy):
         model.register_forward_hook(partial(self._require_same_layer, team, "the end"))
         return model, None
 
-    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: rdzv.Loader) -> MicroBatches:
+    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: AnyLoader) -> MicroBatches:
         """Every pass takes all workers, so one that has run out of micro-batches runs another at weight 0."""
         if step.is_evaluation:
             for buffer in model.buffers():  # as in a checkpoint, those of the first worker count

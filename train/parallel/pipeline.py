@@ -12,12 +12,13 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rdzv
+from train.evaluation.summary import Record
 from train.parallel.capacity import gigabytes
 from train.parallel.layers import Call, call_in, loss_of, trace
-from train.parallel.sharded import DoesNotFit, ShardedStrategy, weighted_loss
+from train.parallel.sharded import DoesNotFit, ShardedStrategy
 from train.parallel.stages import Cost, partition
 from train.parallel.strategy import RunPipeline
-from train.preparation.run_setup import RunSetup
+from train.preparation.run_setup import AnyLoader, RunSetup
 
 MOST_IN_A_ROW = 64  # micro-batches; torch sets memory aside for what each will receive
 SCHEDULES_KEPT = 6
@@ -96,9 +97,9 @@ class _Stage(nn.Module):
         self._wire_type = torch.float64 if strategy.hardware.precision == "fp64" else torch.float32
         self._schedules: dict[Any, ScheduleGPipe | Schedule1F1B] = {}
 
-    def run(self, step: rdzv.Step, loader: rdzv.Loader) -> None:
+    def run(self, step: rdzv.Step, loader: AnyLoader, record: Record) -> None:
         """A schedule takes micro-batches of one shape, so a short one goes through by itself."""
-        self._step = step
+        self._step, self._record = step, record
         for module in (self, *self._strategy.meta_layers):
             module.train(not step.is_evaluation)
         for _, alike in groupby(self._load(step, loader), _MicroBatch.shapes):
@@ -118,10 +119,11 @@ class _Stage(nn.Module):
                 call = Call.after(output := layer(*call.arguments, **call.options))
             if self._is_last:
                 loss, metrics = loss_of(strategy.task, output, piece.batch, self.training)
-                return weighted_loss(self._step, loss, piece.weight, metrics).to(self._wire_type).reshape(())
+                self._record({**metrics, "loss": loss}, piece.weight)
+                return (loss * (piece.weight * self._step.loss_scale)).to(self._wire_type).reshape(())
         return tuple(map(self._for_the_wire, call.arguments))
 
-    def _load(self, step: rdzv.Step, loader: rdzv.Loader) -> Iterator[_MicroBatch]:
+    def _load(self, step: rdzv.Step, loader: AnyLoader) -> Iterator[_MicroBatch]:
         for batch, weight, _ in loader.micro_batches(step, rdzv.Share()):
             if weight:
                 seed = int(torch.randint(2**62, ()))

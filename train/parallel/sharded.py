@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from train.optimizers.updater import Updater
 from train.parallel.capacity import Capacity, gigabytes, measure_capacity
 from train.parallel.offloaded import OffloadedModel
 from train.parallel.strategy import LocalModel, RunPipeline, Strategy
-from train.preparation.run_setup import RunSetup
+from train.preparation.run_setup import AnyLoader, RunSetup
 
 
 class DoesNotFit(Exception):
@@ -86,7 +87,12 @@ class ShardedStrategy(Strategy):
 
     def backward(self, step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor], *, last: bool) -> None:
         """Unlike `step.backward`, this runs the pass even at weight 0, because the other workers wait for it."""
-        weighted_loss(step, loss, weight, metrics).backward()
+        step.measure({**metrics, "loss": loss}, weight)
+        (loss * (weight * step.loss_scale)).backward()
+
+    def repeating_if_out_of_memory(self, step: rdzv.Step, loader: AnyLoader) -> AbstractContextManager[None]:
+        """The other workers are inside the same pass, and cannot leave it."""
+        return nullcontext()
 
     def refusal(self, why: str) -> rdzv.RdzvError:
         mode = self.setup.config.parallel.mode
@@ -136,9 +142,3 @@ class ShardedUpdater(Updater):
         if max_norm is not None:
             self._team.clip_gradients(max_norm)
         return lambda: norm
-
-
-def weighted_loss(step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor]) -> Tensor:
-    """Records the metrics, and gives the loss that a backward pass starts from."""
-    step.measure({**metrics, "loss": loss}, weight)
-    return loss * (weight * step.loss_scale)

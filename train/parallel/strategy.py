@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,15 @@ from torch import Tensor, nn
 
 import rdzv
 from train.optimizers.evaluation_weights import warn_of_slow_average
+from train.evaluation.summary import Record
+from train.hardware.memory import repeating_if_out_of_memory
 from train.optimizers.updater import Updater
-from train.preparation.run_setup import RunSetup
+from train.preparation.run_setup import AnyLoader, RunSetup
 
 MicroBatches = Iterator[tuple[Any, float, bool]]
 """Each batch on the device, its weight, and whether it is this worker's last in the step."""
 
-RunPipeline = Callable[[rdzv.Step, rdzv.Loader], None]
+RunPipeline = Callable[[rdzv.Step, AnyLoader, Record], None]
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,12 @@ class Strategy(ABC):
     def work(self, train: Callable[[LocalModel], None]) -> None:
         """Inside that context: call `train` until the run is complete."""
 
-    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: rdzv.Loader) -> MicroBatches:
+    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: AnyLoader) -> MicroBatches:
         """Those that this worker runs through its model."""
         return loader.micro_batches(step)
 
     def backward(self, step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor], *, last: bool) -> None:
         step.backward(loss, weight, metrics, last=last)
+
+    def repeating_if_out_of_memory(self, step: rdzv.Step, loader: AnyLoader) -> AbstractContextManager[None]:
+        return repeating_if_out_of_memory(step, loader)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 import rdzv
 from train.parallel.sharded import DoesNotFit, DTensorStrategy
 from train.parallel.strategy import MicroBatches
-from train.preparation.run_setup import RunSetup
+from train.preparation.run_setup import AnyLoader, RunSetup
 
 
 class TensorParallel(DTensorStrategy):
@@ -49,7 +49,7 @@ class TensorParallel(DTensorStrategy):
             self._apply_plan(model, mesh, device)
         return model, None
 
-    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: rdzv.Loader) -> MicroBatches:
+    def micro_batches(self, model: nn.Module, step: rdzv.Step, loader: AnyLoader) -> MicroBatches:
         return ((batch, weight, last) for batch, weight, last in loader.micro_batches(step, rdzv.Share()) if weight)
 
     def _try_on_meta(self, team: rdzv.Team, mesh: DeviceMesh) -> None:

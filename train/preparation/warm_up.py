@@ -1,25 +1,19 @@
 """What is slow only the first time is done before joining, so that the other nodes need not wait for it."""
 
-import torch
 from torch import nn
 
+from train.hardware.memory import halve_micro_batch
 from train.preparation.run_setup import RunSetup
+from train.preparation.trial import Trial
 
 
 def warm_up(model: nn.Module, setup: RunSetup) -> None:
-    """Run one pass of each kind, and leave the model as it was."""
-    task, hardware = setup.task, setup.hardware
-    if hardware.device.type == "cpu" and not hardware.compiles:
+    """Run one pass of each kind."""
+    if setup.hardware.device.type == "cpu" and not setup.hardware.compiles:
         return
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with hardware.autocast():
-        loss, _ = task.loss(model.train(), setup.loader.any_batch())
-    loss.backward()
-    model.zero_grad()
-    with torch.no_grad():
-        if setup.validation_loader:
-            with hardware.autocast():
-                task.loss(model.eval(), setup.validation_loader.any_batch())
-        for name, before in buffers.items():
-            if (now := model.get_buffer(name)).shape == before.shape:  # else it is a cache that has grown
-                now.copy_(before)
+    trial = Trial(model, setup)
+    for loader, dataset in zip(setup.loaders, setup.datasets, strict=True):
+        is_training = loader is setup.loader
+        samples = setup.config.trainer.global_batch if is_training else len(dataset)
+        while not trial.fits(loader.any_batch(), is_training) and halve_micro_batch(loader, samples):
+            pass

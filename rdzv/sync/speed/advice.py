@@ -25,10 +25,10 @@ class Costs:
 
 def table(profile: Profile) -> str:
     width = max(map(len, profile.names))
-    lines = [f"  {'':{width}}  micro-batches  compute     wait     sync"]
+    lines = [f"  {'':{width}}  share  compute     wait     sync"]
     for rank, name in enumerate(profile.names):
         times = "".join(f"{1000 * seconds:6.0f} ms" for seconds in profile.times_of(rank).values())
-        lines.append(f"  {name:{width}}  {profile.pieces_of(rank):13.1f}{times}")
+        lines.append(f"  {name:{width}}  {profile.share_of(rank):5.0%}{times}")
     return "\n".join(lines)
 
 

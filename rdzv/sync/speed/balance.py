@@ -1,4 +1,4 @@
-"""Sharing a step's micro-batches, called pieces here, by speed.
+"""Sharing a step's pieces by speed. A piece is a micro-batch or, where their sizes differ, a few samples.
 
 Each worker times itself and tells the others. All compute the same shares from those times.
 """
@@ -34,6 +34,8 @@ class Share:
 
     _rank: int = 0
     _paces: tuple[Pace, ...] = (Pace(1),)
+    by_samples: bool = False
+    """The workers have no micro-batch size in common, so a loader cuts the batch finer before it shares it out."""
 
     def __call__(self, pieces: int) -> range:
         """Which of a step's `pieces` micro-batches are this worker's. It may be none."""
@@ -103,16 +105,16 @@ class Stopwatch:
 class Balance:
     """One group's shares."""
 
-    def __init__(self, rank: int, paces: Sequence[Pace]) -> None:
+    def __init__(self, rank: int, paces: Sequence[Pace], by_samples: bool = False) -> None:
         self._rank = rank
+        self._by_samples = by_samples
         self.latest = self._current = _with_guesses(paces)
         self._steps_with_gain = 0
 
     def share(self, is_evaluation: bool) -> Share:
         """An evaluation has more pieces than a step, so it can follow differences that a step cannot."""
-        return Share(
-            self._rank, tuple(Pace(pace.per_piece) for pace in self.latest) if is_evaluation else self._current
-        )
+        paces = tuple(Pace(pace.per_piece) for pace in self.latest) if is_evaluation else self._current
+        return Share(self._rank, paces, self._by_samples)
 
     def observe(self, paces: Sequence[Pace], pieces: int) -> None:
         self.latest = _with_guesses(paces)

@@ -48,8 +48,8 @@ class Profile:
         own, link = _mean([step[rank] for step in self.steps]), self.last_to_arrive.exchange
         return {"compute": own.compute, "wait": own.exchange - link, "sync": own.packing + link + own.merge}
 
-    def pieces_of(self, rank: int) -> float:
-        return fmean(step[rank].pieces for step in self.steps)
+    def share_of(self, rank: int) -> float:
+        return sum(step[rank].pieces for step in self.steps) / sum(each.pieces for step in self.steps for each in step)
 
     @property
     def alone(self) -> dict[str, float]:

@@ -15,7 +15,8 @@ from rdzv.sync.speed.reporter import Reporter
 class StepTimer:
     """For each step: `begin`, `computed`, `heard` and, once the weights are updated, `end`."""
 
-    def __init__(self, mode: Mode, log: Callable[[str, float], None]) -> None:
+    def __init__(self, mode: Mode, log: Callable[[str, float], None], micro_batch: int | str | None) -> None:
+        self._micro_batch = micro_batch
         self._mode = mode
         self._log = log
         self._stopwatch = Stopwatch()
@@ -28,12 +29,15 @@ class StepTimer:
 
     def introduction(self) -> Any:
         """What this worker tells a new group. `join` takes one from each worker."""
-        return [worker_name(), self._stopwatch.pace]
+        return [worker_name(), self._stopwatch.pace, self._micro_batch]
 
     def join(self, group: Group, introductions: Sequence[Any]) -> None:
-        self._balance = Balance(group.rank, [Pace(*pace) for _, pace in introductions])
-        names = [plain_name(name) for name, _ in introductions]
-        self._reporter = Reporter(names, group.nodes, self._mode, self._log) if group.size > 1 else None
+        names, paces, sizes = zip(*introductions, strict=True)
+        by_samples = len(set(sizes)) > 1 or "auto" in sizes
+        self._balance = Balance(group.rank, [Pace(*pace) for pace in paces], by_samples)
+        self._reporter = (
+            Reporter([*map(plain_name, names)], group.nodes, self._mode, self._log) if group.size > 1 else None
+        )
         self._last: Spent | None = None
         self._merge_seconds = 0.0
 

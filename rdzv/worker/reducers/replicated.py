@@ -89,7 +89,7 @@ class ReplicatedReducer(Reducer):
     def retry(self, reports: Sequence[Report]) -> None:
         if reports[self.group.rank].flags & StepFlags.OVERFLOWED:  # each worker has a scale of its own
             self.scale.overflowed()
-        self._timer.heard(self._number, [each.timing for each in _details_of(reports)])
+        self._timer.failed()
 
     def interrupted(self, error: GenerationBroken) -> None:
         self._timer.failed()

@@ -1,0 +1,36 @@
+"""Samples that cannot be read, or that give NaN: how many a run may skip, and what it says of them."""
+
+from collections.abc import Collection, Mapping
+
+from rdzv.base.console import count, say
+from rdzv.base.errors import RdzvError
+
+
+class BadSamples:
+    """Those of one step. Each has a name, such as "training sample 141", and a reason, such as "gives NaN"."""
+
+    def __init__(self, limit: int, known: Collection[str] = ()) -> None:
+        """`known`: those that earlier steps have skipped."""
+        self._limit = limit
+        self.known = frozenset(known)
+        self.found: dict[str, str] = {}
+
+    def add(self, found: Mapping[str, str]) -> None:
+        """Raises if that makes too many. A worker does so by itself, as the fault may be that of its own disk."""
+        for name, reason in found.items():
+            self.found.setdefault(name, reason)
+            if name not in self.known and len(self.known | self.found.keys()) > self._limit:
+                raise RdzvError(f"{name.capitalize()} {reason}\n{self._fix}")
+
+    def announce(self) -> list[str]:
+        """Name the new ones, and give their names."""
+        new = sorted(self.found.keys() - self.known)
+        for number, name in enumerate(new, len(self.known) + 1):
+            say(f"Skipping {name} ({number} of at most {self._limit}), which {self.found[name]}")
+        return new
+
+    @property
+    def _fix(self) -> str:
+        if not self._limit:
+            return "Add trainer.skip_bad_samples=N to go on without up to N such samples, or fix the data."
+        return f"That is more than {count(self._limit, 'bad sample')}. Raise trainer.skip_bad_samples, or fix the data."

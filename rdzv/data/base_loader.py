@@ -1,0 +1,166 @@
+"""What a loader does whatever its samples come from: take this worker's share, and leave out bad samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+
+from rdzv.data.bad_samples import BadSamples
+from rdzv.data.collating import Collator, Loaded
+from rdzv.data.moving import move_batch
+from rdzv.data.pieces import Piece, cut, own_pieces
+from rdzv.data.seeds import reseed
+from rdzv.sync.speed.balance import Share
+
+CONTROL_SAMPLES = 8  # if most of a batch's first samples give NaN, the model is at fault
+
+MicroBatches = Iterator[tuple[Any, float, bool]]
+Slot = tuple[int, int]  # which step or evaluation, and which of its pieces
+
+
+@dataclass
+class Loading:
+    """What a step and its loader tell each other."""
+
+    bad_samples: BadSamples
+    on_progress: Callable[[], None] = lambda: None
+    pieces: int | None = None  # how many of the shared pieces were this worker's, if those are not its micro-batches
+    find_nan_samples: Callable[[], bool] = lambda: False  # adds them to `bad_samples`, and tells if there were any
+
+
+class StepInfo(Protocol):
+    """What a loader uses of an `rdzv.Step`."""
+
+    number: int
+    is_evaluation: bool
+    share: Share
+    loading: Loading
+
+
+class BaseLoader(ABC):
+    _lengths: Sequence[int] | None = None
+    _kind = "training"
+    _indices_last = True  # whether an index means the same sample in every epoch
+
+    def __init__(
+        self, collator: Collator, micro_batch: int, device: torch.device | str, float_dtype: torch.dtype | None
+    ) -> None:
+        self.micro_batch = self._common_size = micro_batch
+        """This worker may change its own at any time."""
+        self.is_finite: Callable[[Any], bool] | None = None
+        """Tries a batch on the model. With it, a step whose loss is NaN looks for the samples that cause that."""
+        self.pairs_lone_samples = False
+        """For a model that refuses a single sample: such a micro-batch gets a second one, which is thus used twice."""
+        self._collator = collator
+        self._device = torch.device(device)
+        self._float_dtype = float_dtype
+        self._evaluations = count(1)
+
+    @abstractmethod
+    def start(self) -> None:
+        """Do what is slow only once. Else the first step does, as others wait."""
+
+    @abstractmethod
+    def any_batch(self, samples: int | None = None) -> Any:
+        """A micro-batch on the device, for a pass whose result does not count."""
+
+    def samples_in(self, step: StepInfo) -> int:
+        """For all workers together."""
+        return len(self._batch(step.number, step.loading))
+
+    def pieces_in(self, step: StepInfo) -> int:
+        """The number of micro-batches, for all workers together, if they have one size."""
+        return len(cut(self._batch(step.number, step.loading), self._common_size))
+
+    def micro_batches(self, step: StepInfo, share: Share | None = None) -> MicroBatches:
+        """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
+        number = next(self._evaluations) if step.is_evaluation else step.number
+        return self._each_batch(number, share or step.share, step.loading)
+
+    def batches(self, number: int, share: Share, *, skip_bad_samples: int = 0) -> MicroBatches:
+        """As `micro_batches`, outside a run."""
+        loading = Loading(BadSamples(skip_bad_samples))
+        if skip_bad_samples:
+            batch = self._batch(number, loading)
+            self._find_nan_samples(batch, self._own_pieces(batch, share)[1], loading)
+        yield from self._each_batch(number, share, loading)
+        loading.bad_samples.announce()
+
+    @abstractmethod
+    def _batch(self, number: int, loading: Loading) -> Piece:
+        """All samples of a step."""
+
+    @abstractmethod
+    def _others(self, index: int) -> Iterator[int]:
+        """Some samples, of which one may be added to this one."""
+
+    def _fetched(self, slot: Slot, piece: Piece, share: Share) -> Loaded | None:
+        """If it has been loaded ahead."""
+        return None
+
+    def _own_pieces(self, batch: Piece, share: Share) -> tuple[range, list[Piece]]:
+        return own_pieces(batch, share, self._common_size, self.micro_batch, self._lengths)
+
+    def _each_batch(self, number: int, share: Share, loading: Loading) -> MicroBatches:
+        self.start()
+        batch = self._batch(number, loading)
+        numbers, pieces = self._own_pieces(batch, share)
+        if len(numbers) != len(pieces):
+            loading.pieces = len(numbers)
+        loading.find_nan_samples = partial(self._find_nan_samples, batch, pieces, loading)
+        for index, piece in enumerate(pieces, numbers.start):
+            loaded = self._load(piece, loading.bad_samples, self._fetched((number, index), piece, share))
+            if loaded.samples:
+                yield self._ready(piece, loaded), loaded.weight, piece is pieces[-1]
+
+    def _load(self, piece: Piece, bad: BadSamples, fetched: Loaded | None = None) -> Loaded:
+        without = self._bad_among(piece.indices, bad)
+        loaded = self._collator.load(piece, without) if without or not fetched else fetched
+        bad.add({self._name(index): reason for index, reason in loaded.unreadable.items()})
+        if loaded.samples == 1 and self.pairs_lone_samples:
+            for other in self._others(piece.indices[0]):
+                pair = Piece(piece.place, [*piece.positions, -1], [*piece.indices, other])
+                if (paired := self._collator.load(pair, self._bad_among(pair.indices, bad))).samples == 2:
+                    return paired
+        return loaded
+
+    def _ready(self, piece: Piece, loaded: Loaded) -> Any:
+        reseed(*piece.place, piece.first, "model", device=self._device)
+        return self._on_device(loaded)
+
+    def _on_device(self, loaded: Loaded) -> Any:
+        return move_batch(loaded.batch, self._device, self._float_dtype)
+
+    def _name(self, index: int) -> str:
+        return f"{self._kind} sample {index}"
+
+    def _bad_among(self, indices: Sequence[int], bad: BadSamples) -> set[int]:
+        known = bad.known if self._indices_last else frozenset()
+        if not (known or bad.found):
+            return set()
+        return {index for index in indices if (name := self._name(index)) in known or name in bad.found}
+
+    def _find_nan_samples(self, batch: Piece, own: list[Piece], loading: Loading) -> bool:
+        """The verdict on a sample does not depend on which others share its micro-batch, or its worker."""
+        bad = loading.bad_samples
+
+        def gives_nan(piece: Piece) -> bool:
+            loading.on_progress()
+            loaded = self._collator.load(piece, self._bad_among(piece.indices, bad))
+            return bool(self.is_finite and loaded.weight and not self.is_finite(self._ready(piece, loaded)))
+
+        def culprits(piece: Piece) -> list[int]:
+            copies = min(2, self.micro_batch)  # BatchNorm refuses a single sample
+            samples = zip(piece.positions, piece.indices, strict=True)
+            return [index for at, index in samples if gives_nan(Piece(piece.place, [at] * copies, [index] * copies))]
+
+        controls = batch.part(0, CONTROL_SAMPLES)
+        if not self.is_finite or len(culprits(controls)) > max(1, len(controls) // 2):
+            return False
+        found = [index for piece in own if gives_nan(piece) for index in culprits(piece)]
+        bad.add({self._name(index): "makes the loss or its gradient NaN or infinite." for index in found})
+        return bool(found)

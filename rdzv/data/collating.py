@@ -1,0 +1,79 @@
+"""Making a micro-batch of a piece's samples. This may run in a loader process."""
+
+import math
+import traceback
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rdzv.base.errors import RdzvError
+from rdzv.data.pieces import Piece
+from rdzv.data.seeds import reseed
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    weight: float
+    samples: int  # none: there is no batch
+    unreadable: dict[int, str]  # by index, why it was left out
+
+
+@dataclass(frozen=True)
+class Collator:
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    weigh: Callable[[Any], float | None] | None
+
+    def __getitem__(self, piece: Piece) -> Loaded:
+        return self.load(piece)
+
+    def load(self, piece: Piece, without: Collection[int] = ()) -> Loaded:
+        samples, unreadable = [], {}
+        for position, index in zip(piece.positions, piece.indices, strict=True):
+            if index not in without:
+                reseed(*piece.place, position)  # so that augmentation is the same on whichever machine does it
+                try:
+                    samples.append(self.dataset[index])
+                except Exception as error:
+                    unreadable[index] = _reason(error)
+        if unreadable:  # again, so that `collate` draws what it will once they are known
+            return self._load_without(piece, without, unreadable)
+        if not samples:
+            return Loaded(None, 0.0, 0, {})
+        try:
+            batch = self.collate(samples)
+        except Exception:
+            indices = [index for index in piece.indices if index not in without]
+            reasons = {index: why for index, each in zip(indices, samples, strict=True) if (why := self._fault(each))}
+            if not reasons or len(reasons) == len(samples) > 2:  # then the fault is in the code
+                raise
+            return self._load_without(piece, without, reasons)
+        return Loaded(batch, self._weight(batch, len(samples)), len(samples), {})
+
+    def _load_without(self, piece: Piece, without: Collection[int], unreadable: dict[int, str]) -> Loaded:
+        loaded = self.load(piece, {*without, *unreadable})
+        return loaded._replace(unreadable=unreadable | loaded.unreadable)
+
+    def _fault(self, sample: Any) -> str | None:
+        try:
+            self.collate([sample])
+        except Exception as error:
+            return _reason(error)
+        return None
+
+    def _weight(self, batch: Any, samples: int) -> float:
+        given = self.weigh(batch) if self.weigh else None
+        weight = float(samples if given is None else given)
+        if not 0 <= weight < math.inf:
+            raise RdzvError(f"batch_weight gave {weight}. It must count what the loss is a mean over, so 0 or more.")
+        return weight
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        raise error
+    if isinstance(error, RdzvError):
+        return f"cannot be read: {error}"
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if "site-packages" not in each.filename), frames[-1])
+    return f"cannot be read: {type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})."

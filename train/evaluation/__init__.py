@@ -1,0 +1,1 @@
+"""What an evaluation computes besides means."""
