@@ -207,7 +207,7 @@ def export(
     run: Run,
     file: Annotated[Path, typer.Argument(help="FILE.safetensors")],
     directory: Directory = OUTPUTS,
-    best: Annotated[bool, typer.Option("--best", help="Those with the lowest validation loss.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="Those with the best evaluation.")] = False,
     step: Annotated[int | None, typer.Option(help="Those of this step, if its checkpoint is still kept.")] = None,
     endpoint: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Fetch them from this coordinator, and not from --dir.")

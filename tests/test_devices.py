@@ -266,20 +266,8 @@ def test_eager_calls_on_a_gpu_do_not_go_to_triton(gpus):
     assert not torch.backends.python_native.triton.enabled
 
 
-def test_a_sharded_model_that_is_out_of_memory_names_a_micro_batch_with_which_the_run_resumes(train_here, monkeypatch):
-    job, loss, calls = Job(micro_batch=8, dropout=0), Toy.loss, []
-
-    def greedy(task, model, batch):
-        calls.append(None)
-        if len(calls) > 20 and len(batch["y"]) > 5:
-            torch.empty(1 << 60, dtype=torch.uint8)
-        return loss(task, model, batch)
-
-    monkeypatch.setattr(Toy, "loss", greedy)
-    with pytest.raises(RdzvError, match=r"(?s)Out of memory.*Try trainer\.micro_batch=4 "):
-        train_here(*job.overrides(), "parallel=fsdp", "checkpoint.every_seconds=0")
-    assert "Resuming from step " in train_here(*job.overrides(), "trainer.micro_batch=4")
-    check(next(Path("outputs/runs").iterdir()), job)
+def test_a_model_that_does_not_fit_is_explained(train_here):
+    job = Job()
     with pytest.raises(RdzvError, match="A smaller batch cannot help"):
         train_here(*job.but(ballast=1 << 58).overrides())
 

@@ -91,6 +91,14 @@ def test_auto_tries_the_longest_samples():
     assert loader.any_batch(2).tolist() == [2, 4]
 
 
+def test_a_sharded_model_names_a_micro_batch_with_which_the_run_resumes(train_here):
+    settings = *case(Watched), "+task.room=5", "+task.calls=20", "parallel=fsdp", "run=it"
+    with pytest.raises(rdzv.RdzvError, match=r"(?s)Out of memory.*Try trainer\.micro_batch=4 on every node"):
+        train_here(*settings)
+    train_here(*settings, "trainer.micro_batch=4")
+    assert_ends_as(Path("outputs/runs/it"), plain_model(Regression()))
+
+
 def test_when_one_sample_does_not_fit_the_error_says_so(train_here):
     with pytest.raises(rdzv.RdzvError, match="A smaller batch cannot help"):
         train_here(*case(Watched), "+task.room=0")

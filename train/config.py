@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, Self
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    ValidationError,
+)
 
 import rdzv
 from train.identity.added_keys import pop_added_keys
@@ -24,6 +33,12 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
+def _count_or_auto(value: Any) -> Any:
+    if value != "auto" and not (type(value) is int and value > 0):
+        raise ValueError("it must be a whole number above 0, or auto")
+    return value
+
+
 def _of_validation(metric: str) -> str:
     if metric.startswith("train/"):
         raise ValueError("only a validation metric, such as val/loss, can be monitored")
@@ -34,7 +49,7 @@ class TrainerConfig(Section):
     steps: Count | None
     epochs: Positive
     global_batch: Count
-    micro_batch: Count | Literal["auto"]
+    micro_batch: Annotated[int | Literal["auto"], PlainValidator(_count_or_auto)]
     clip_norm: Positive | None
     eval_every: Count | None
     device: str
@@ -100,7 +115,10 @@ class RunConfig(Section):
         except OmegaConfBaseException as error:
             raise rdzv.RdzvError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
         except ValidationError as error:
-            problems = [f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg']}." for each in error.errors()]
+            problems = [
+                f"{'.'.join(map(str, each['loc']))}={each['input']}: {each['msg'].removeprefix('Value error, ')}."
+                for each in error.errors()
+            ]
             raise rdzv.RdzvError("\n".join(problems)) from error
         config._unchanged_added_keys = unchanged_added_keys
         return config

@@ -62,7 +62,7 @@ def draw(place):
 
 class DrawingLayer(nn.Linear):
     def forward(self, x):
-        if not x.is_meta:
+        if not x.is_meta and self.training == torch.is_grad_enabled():  # else it is a trial
             draw("training" if self.training else "evaluation")
         return super().forward(x)
 

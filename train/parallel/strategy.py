@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 import rdzv
-from train.optimizers.evaluation_weights import warn_of_slow_average
 from train.evaluation.summary import Record
 from train.hardware.memory import repeating_if_out_of_memory
+from train.optimizers.evaluation_weights import warn_of_slow_average
 from train.optimizers.updater import Updater
 from train.preparation.run_setup import AnyLoader, RunSetup
 

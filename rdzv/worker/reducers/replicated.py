@@ -11,7 +11,7 @@ import torch
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
-from rdzv.sync.base import Exchange, Totals, dense_gradient
+from rdzv.sync.base import Exchange, Totals
 from rdzv.sync.buffers import BufferSync
 from rdzv.sync.modes import Mode
 from rdzv.sync.scaling import LossScale
@@ -54,7 +54,7 @@ class ReplicatedReducer(Reducer):
     def send(self, tally: Tally) -> Sent:
         self._watchdog.begin("waiting for its device" if tally.weight else None)  # a GPU runs behind the code
         exchange = self._exchange
-        gradients = [dense_gradient(each) for each in exchange.parameters]
+        gradients = exchange.gradients()
         has_gradient = sum(1 << index for index, each in enumerate(gradients) if each is not None)
         norm = torch.nn.utils.get_total_norm([each for each in gradients if each is not None])
         started = time.perf_counter()
@@ -110,7 +110,9 @@ class ReplicatedReducer(Reducer):
             self._started_exchange = Exchange([], 1)
         elif self._started_exchange is None:
             parameters, factor = self._state.trainable(), 1 / self.scale.value
-            self._started_exchange = self._mode.exchange(self.group, parameters, factor, self._number)
+            self._started_exchange = self._mode.exchange_keeping_sparse(
+                self.group, parameters, self._state.sparse(), factor, self._number
+            )
         return self._started_exchange
 
 
