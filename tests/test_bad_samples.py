@@ -87,7 +87,7 @@ def test_without_the_key_the_error_names_the_sample_and_with_it_the_run_resumes(
 
 
 def test_one_too_many_stops_the_run_though_a_resume_lies_between(train_here):
-    first, fifth = (rdzv.Order(150, 32, 8, 0).batch(step).indices[0] for step in (1, 5))
+    first, fifth = (rdzv.Order(150, 32, 8, 0).pieces(step)[0].indices[0] for step in (1, 5))
     settings = *case(Damaged), f"+task.unreadable=[{first},{fifth}]", "trainer.skip_bad_samples=1"
     train_here(*settings, "trainer.steps=2")
     with pytest.raises(rdzv.RdzvError, match=f"sample {fifth} .*\nThat is more than 1 bad sample. Raise"):

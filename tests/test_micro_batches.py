@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import rdzv
-from rdzv.data.pieces import own_pieces
+from rdzv.data.pieces import joined, own_pieces
 from rdzv.sync.speed.balance import Pace, Share
 from tests.in_process.links import this_node
 from tests.in_process.trainers import case, make_trainer, through_faults
@@ -28,17 +28,17 @@ def test_workers_of_any_sizes_take_each_sample_once_with_its_seed(samples, worke
     order = rdzv.Order(
         samples, samples, 1, 0, lengths=[index * 7 % 11 for index in range(samples)] if has_lengths else None
     )
-    batch, paces, taken = order.batch(1), tuple(Pace(pace) for _, pace in workers), []
+    batch, paces, taken = joined(order.pieces(1)), tuple(Pace(pace) for _, pace in workers), []
     for rank, (size, _) in enumerate(workers):
-        for piece in own_pieces(batch, Share(rank, paces, by_samples=True), size, size, order.lengths)[1]:
+        for piece in own_pieces(order.pieces(1), Share(rank, paces, by_samples=True), size, order.lengths)[1]:
             assert min(2, size, samples) <= len(piece) <= (3 if size == 2 else size)
             taken += zip(piece.positions, piece.indices, strict=True)
     assert sorted(taken) == list(zip(batch.positions, batch.indices, strict=True))
 
 
 def test_shares_follow_speed_more_finely_than_any_workers_micro_batch():
-    batch, paces = rdzv.Order(64, 64, 1, 0).batch(1), (Pace(7), Pace(1))
-    slow, fast = (own_pieces(batch, Share(rank, paces, True), size, size)[1] for rank, size in enumerate((16, 48)))
+    batch, paces = rdzv.Order(64, 64, 1, 0).pieces(1), (Pace(7), Pace(1))
+    slow, fast = (own_pieces(batch, Share(rank, paces, True), size)[1] for rank, size in enumerate((16, 48)))
     assert [len(piece) for piece in slow + fast] == [8, 28, 28]
 
 
@@ -128,7 +128,7 @@ class Squeezing(Lone):
 def paired(dataset):
     order = rdzv.Order(65, 32, 32, seed=0)
     for step in range(1, 13):
-        indices = order.batch(step).indices
+        indices = order.pieces(step)[0].indices
         yield default_collate(
             [dataset[index] for index in (indices if indices[1:] else [*indices, (indices[0] + 1) % 65])]
         )

@@ -12,7 +12,7 @@ import torch
 from rdzv.data.bad_samples import BadSamples
 from rdzv.data.collating import Collator, Loaded
 from rdzv.data.moving import move_batch
-from rdzv.data.pieces import Piece, cut, own_pieces
+from rdzv.data.pieces import Piece, joined, own_pieces
 from rdzv.data.seeds import reseed
 from rdzv.sync.speed.balance import Share
 
@@ -49,7 +49,7 @@ class BaseLoader(ABC):
     def __init__(
         self, collator: Collator, micro_batch: int, device: torch.device | str, float_dtype: torch.dtype | None
     ) -> None:
-        self.micro_batch = self._common_size = micro_batch
+        self.micro_batch = self._first_size = micro_batch
         """This worker may change its own at any time."""
         self.is_finite: Callable[[Any], bool] | None = None
         """Tries a batch on the model. With it, a step whose loss is NaN looks for the samples that cause that."""
@@ -70,11 +70,11 @@ class BaseLoader(ABC):
 
     def samples_in(self, step: StepInfo) -> int:
         """For all workers together."""
-        return len(self._batch(step.number, step.loading))
+        return sum(map(len, self._pieces(step.number, step.loading)))
 
     def pieces_in(self, step: StepInfo) -> int:
         """The number of micro-batches, for all workers together, if they have one size."""
-        return len(cut(self._batch(step.number, step.loading), self._common_size))
+        return len(self._pieces(step.number, step.loading))
 
     def micro_batches(self, step: StepInfo, share: Share | None = None) -> MicroBatches:
         """Each batch on the device, its weight, and whether it is the last. Dropout is seeded for it by then."""
@@ -85,14 +85,14 @@ class BaseLoader(ABC):
         """As `micro_batches`, outside a run."""
         loading = Loading(BadSamples(skip_bad_samples))
         if skip_bad_samples:
-            batch = self._batch(number, loading)
+            batch = self._pieces(number, loading)
             self._find_nan_samples(batch, self._own_pieces(batch, share)[1], loading)
         yield from self._each_batch(number, share, loading)
         loading.bad_samples.announce()
 
     @abstractmethod
-    def _batch(self, number: int, loading: Loading) -> Piece:
-        """All samples of a step."""
+    def _pieces(self, number: int, loading: Loading) -> list[Piece]:
+        """All micro-batches of a step, in the size that the loader was made with."""
 
     @abstractmethod
     def _others(self, index: int) -> Iterator[int]:
@@ -102,12 +102,13 @@ class BaseLoader(ABC):
         """If it has been loaded ahead."""
         return None
 
-    def _own_pieces(self, batch: Piece, share: Share) -> tuple[range, list[Piece]]:
-        return own_pieces(batch, share, self._common_size, self.micro_batch, self._lengths)
+    def _own_pieces(self, pieces: list[Piece], share: Share) -> tuple[range, list[Piece]]:
+        needs_own_cuts = share.by_samples or self.micro_batch != self._first_size
+        return own_pieces(pieces, share, self.micro_batch if needs_own_cuts else None, self._lengths)
 
     def _each_batch(self, number: int, share: Share, loading: Loading) -> MicroBatches:
         self.start()
-        batch = self._batch(number, loading)
+        batch = self._pieces(number, loading)
         numbers, pieces = self._own_pieces(batch, share)
         if len(numbers) != len(pieces):
             loading.pieces = len(numbers)
@@ -123,7 +124,7 @@ class BaseLoader(ABC):
         bad.add({self._name(index): reason for index, reason in loaded.unreadable.items()})
         if loaded.samples == 1 and self.pairs_lone_samples:
             for other in self._others(piece.indices[0]):
-                pair = Piece(piece.place, [*piece.positions, -1], [*piece.indices, other])
+                pair = Piece(piece.place, piece.first, [*piece.indices, other], [*piece.positions, -1])
                 if (paired := self._collator.load(pair, self._bad_among(pair.indices, bad))).samples == 2:
                     return paired
         return loaded
@@ -144,7 +145,7 @@ class BaseLoader(ABC):
             return set()
         return {index for index in indices if (name := self._name(index)) in known or name in bad.found}
 
-    def _find_nan_samples(self, batch: Piece, own: list[Piece], loading: Loading) -> bool:
+    def _find_nan_samples(self, batch: list[Piece], own: list[Piece], loading: Loading) -> bool:
         """The verdict on a sample does not depend on which others share its micro-batch, or its worker."""
         bad = loading.bad_samples
 
@@ -156,9 +157,11 @@ class BaseLoader(ABC):
         def culprits(piece: Piece) -> list[int]:
             copies = min(2, self.micro_batch)  # BatchNorm refuses a single sample
             samples = zip(piece.positions, piece.indices, strict=True)
-            return [index for at, index in samples if gives_nan(Piece(piece.place, [at] * copies, [index] * copies))]
+            return [
+                index for at, index in samples if gives_nan(Piece(piece.place, at, [index] * copies, [at] * copies))
+            ]
 
-        controls = batch.part(0, CONTROL_SAMPLES)
+        controls = joined(batch).part(0, CONTROL_SAMPLES)
         if not self.is_finite or len(culprits(controls)) > max(1, len(controls) // 2):
             return False
         found = [index for piece in own if gives_nan(piece) for index in culprits(piece)]

@@ -15,7 +15,7 @@ from rdzv.base.errors import RdzvError
 from rdzv.data.base_loader import BaseLoader, Loading, Slot
 from rdzv.data.collating import Collator, Loaded
 from rdzv.data.order import Order
-from rdzv.data.pieces import Piece, cut
+from rdzv.data.pieces import Piece, cut, joined
 from rdzv.sync.speed.balance import Share
 
 MOST_TRIED = 100  # samples or micro-batches, in search of one that can be read
@@ -50,7 +50,7 @@ class Loader(BaseLoader):
         self._lengths = order.lengths
         self._kind = "validation" if order.is_validation else "training"
         self._workers = workers
-        self._plan = _Plan(lambda number, share: self._own_pieces(order.batch(number), share))
+        self._plan = _Plan(lambda number, share: self._own_pieces(order.pieces(number), share))
         self._ahead: Iterator[Loaded] | None = None
 
     def start(self) -> None:
@@ -63,19 +63,20 @@ class Loader(BaseLoader):
 
     def any_batch(self, samples: int | None = None) -> Any:
         """A micro-batch on the device, for a pass whose result does not count. Given a number, the longest samples."""
-        batch = self._order.batch(1)
-        pieces = cut(batch, samples or self.micro_batch, None if samples else self._lengths)
+        pieces = self._order.pieces(1)
+        if samples or self.micro_batch != self._order.micro_batch:
+            pieces = cut(joined(pieces), samples or self.micro_batch)
         if samples and self._lengths is not None:
             longest = heapq.nlargest(samples, range(self._order.samples), key=self._lengths.__getitem__)
-            pieces.insert(0, Piece(batch.place, range(len(longest)), longest))
+            pieces.insert(0, Piece(pieces[0].place, 0, longest))
         for piece in pieces[:MOST_TRIED]:
             if (loaded := self._collator.load(piece.part(0, samples or len(piece)))).samples:
                 return self._on_device(loaded)
         index, reason = loaded.unreadable.popitem()
         raise RdzvError(f"None of the first samples can be read. {self._name(index).capitalize()} {reason}")
 
-    def _batch(self, number: int, loading: Loading) -> Piece:
-        return self._order.batch(number)
+    def _pieces(self, number: int, loading: Loading) -> list[Piece]:
+        return self._order.pieces(number)
 
     def _others(self, index: int) -> Iterator[int]:
         return ((index + distance) % self._order.samples for distance in range(1, MOST_TRIED))

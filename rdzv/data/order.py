@@ -48,8 +48,8 @@ class Order:
     def samples_in(self, step: int) -> int:
         return min(self.global_batch, self.samples - (step - 1) % self.steps_per_epoch * self.global_batch)
 
-    def batch(self, step: int) -> Piece:
-        """All samples of a step, which counts from 1."""
+    def pieces(self, step: int) -> list[Piece]:
+        """The micro-batches of a step, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         place = (self.seed, "validation", 0) if self.is_validation else (self.seed, "train", epoch)
         order = np.arange(self.samples) if self.is_validation else _shuffled(self.samples, derive(*place))
@@ -58,11 +58,7 @@ class Order:
         indices = order[start:end].tolist()
         if self.lengths is not None:
             indices.sort(key=self.lengths.__getitem__, reverse=True)
-        return Piece(place, range(start, end), indices)
-
-    def pieces(self, step: int) -> list[Piece]:
-        """The micro-batches of a step."""
-        return cut(self.batch(step), self.micro_batch, self.lengths)
+        return cut(Piece(place, start, indices), self.micro_batch, self.lengths)
 
 
 @lru_cache(maxsize=2)

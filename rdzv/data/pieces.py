@@ -16,18 +16,19 @@ class Piece:
     """Some samples of a step, before they are loaded."""
 
     place: tuple[int | str, ...]  # where in the run they are, which seeds them and their dropout
-    positions: Sequence[int]  # in the epoch
+    first: int  # the position of the first in the epoch
     indices: list[int]  # in the dataset
+    scattered: Sequence[int] = ()  # the positions of all, if they do not follow each other
 
     @property
-    def first(self) -> int:
-        return self.positions[0]
+    def positions(self) -> Sequence[int]:
+        return self.scattered or range(self.first, self.first + len(self))
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def part(self, start: int, end: int) -> "Piece":
-        return Piece(self.place, self.positions[start:end], self.indices[start:end])
+        return Piece(self.place, self.positions[start], self.indices[start:end], self.scattered[start:end])
 
 
 def cut(batch: Piece, size: int, lengths: Sequence[int] | None = None) -> list[Piece]:
@@ -40,21 +41,26 @@ def cut(batch: Piece, size: int, lengths: Sequence[int] | None = None) -> list[P
 
 
 def own_pieces(
-    batch: Piece, share: Share, common_size: int, own_size: int, lengths: Sequence[int] | None = None
+    micro_batches: list[Piece], share: Share, size: int | None, lengths: Sequence[int] | None = None
 ) -> tuple[range, list[Piece]]:
-    """Which of the pieces that all workers cut are this worker's, and their samples in micro-batches of its size."""
-    common = cut(batch, max(2, ceil(len(batch) / MOST_RANGES)) if share.by_samples else common_size, lengths)
+    """Which of the pieces that all workers cut are this worker's, and their samples in micro-batches of `size`.
+
+    Without a size, it takes those pieces as they are.
+    """
+    common = micro_batches
+    if share.by_samples:
+        batch = joined(micro_batches)
+        common = cut(batch, max(2, ceil(len(batch) / MOST_RANGES)), lengths)
     numbers = share(len(common))
     own = common[numbers.start : numbers.stop]
-    is_cut_already = own_size == common_size and not share.by_samples
-    return numbers, own if is_cut_already or not own else _cut_evenly(_joined(own), own_size)
+    return numbers, _cut_evenly(joined(own), size) if own and size else own
 
 
-def _joined(pieces: list[Piece]) -> Piece:
+def joined(pieces: list[Piece]) -> Piece:
     """By position, which brings samples of similar length together again."""
     ordered = sorted(pieces, key=lambda piece: piece.first)
     positions = [position for piece in ordered for position in piece.positions]
-    return Piece(ordered[0].place, positions, [index for piece in ordered for index in piece.indices])
+    return Piece(ordered[0].place, positions[0], [index for piece in ordered for index in piece.indices], positions)
 
 
 def _cut_evenly(samples: Piece, most: int) -> list[Piece]:

@@ -104,7 +104,7 @@ class Stream:
                 self._iterator, self._epoch, self._position = None, self._epoch + 1, 0
                 break
             self._samples[position], self._position = sample, position + 1
-        self._batch = Piece(place, list(self._samples), list(self._samples))
+        self._batch = Piece(place, first, list(self._samples))
         return bool(self._samples)
 
     def _error_for_no_samples(self) -> RdzvError:

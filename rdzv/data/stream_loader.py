@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 from rdzv.base.errors import RdzvError
 from rdzv.data.base_loader import BaseLoader, Loading
 from rdzv.data.collating import Collator
-from rdzv.data.pieces import Piece
+from rdzv.data.pieces import Piece, cut
 from rdzv.data.stream import Mark, Stream
 
 
@@ -49,7 +49,7 @@ class StreamLoader(BaseLoader):
 
     def any_batch(self, samples: int | None = None) -> Any:
         positions = range(len(self.first_samples))[: samples or self.micro_batch]
-        piece = Piece((self._seed, "train", 0), positions, [-1 - position for position in positions])
+        piece = Piece((self._seed, "train", 0), 0, [-1 - position for position in positions])
         return self._on_device(self._collator.load(piece))
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,8 +58,8 @@ class StreamLoader(BaseLoader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stream.mark = Mark(**state)
 
-    def _batch(self, number: int, loading: Loading) -> Piece:
-        return self._stream.batch(number, loading.on_progress)
+    def _pieces(self, number: int, loading: Loading) -> list[Piece]:
+        return cut(self._stream.batch(number, loading.on_progress), self._first_size)
 
     def _others(self, index: int) -> Iterator[int]:
         return iter([-1])
