@@ -94,6 +94,15 @@ def test_one_too_many_stops_the_run_though_a_resume_lies_between(train_here):
         train_here(*settings)
 
 
+@pytest.mark.parametrize("fault", ["unreadable", "nan"])
+def test_every_node_stops_at_a_sample_that_is_bad_everywhere(tmp_path, monkeypatch, fault):
+    with trainer_run(tmp_path, monkeypatch) as run:
+        nodes = [TrainerNode(run, name, [*case(Damaged), f"+task.{fault}=[141]"]) for name in "ab"]
+        for node in [each.start() for each in nodes]:
+            with pytest.raises(rdzv.RdzvError, match=r"^Training sample 141 "):
+                node.wait()
+
+
 def test_a_node_whose_own_disk_fails_leaves_and_the_result_is_unchanged(tmp_path, monkeypatch):
     with trainer_run(tmp_path, monkeypatch) as run:
         a, b, c = (TrainerNode(run, name, [*case(Damaged), "trainer.skip_bad_samples=2"]) for name in "abc")

@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -81,39 +82,46 @@ class TestTorchmetrics:
 class Peaking(Regression):
     """Its score rises, and then falls."""
 
+    def __init__(self):
+        self.peak = plain_models()[3]
+
     def loss(self, model, batch):
         outputs = model(batch[0])
-        return nn.functional.mse_loss(outputs, batch[1]), {"score": -(outputs - PLAIN[3](batch[0])).abs().mean()}
+        return nn.functional.mse_loss(outputs, batch[1]), {"score": -(outputs - self.peak(batch[0])).abs().mean()}
 
 
-PLAIN = [copy.deepcopy(model) for model in plain_loop(Regression(), batches(Regression().build_data()[0]))]
-PEAKING = [*case(Peaking), "trainer.eval_every=2", "trainer.monitor=val/score", "trainer.monitor_mode=max"]
+@cache
+def plain_models():
+    return [copy.deepcopy(model) for model in plain_loop(Regression(), batches(Regression().build_data()[0]))]
+
+
+PEAKING = ["trainer.eval_every=2", "trainer.monitor=val/score", "trainer.monitor_mode=max"]
 
 
 def test_all_nodes_stop_at_the_same_step_and_keep_the_best_by_any_metric(tmp_path):
-    run = through_faults(tmp_path, [*PEAKING, "trainer.patience=3", "checkpoint.keep=1"])
-    assert_ends_as(run.mac.run_folder, PLAIN[9])
+    run = through_faults(tmp_path, [*case(Peaking), *PEAKING, "trainer.patience=3", "checkpoint.keep=1"])
+    assert_ends_as(run.mac.run_folder, plain_models()[9])
     assert [run.nodes[name].commits[-1].step for name in "de"] == [10, 10]
     best = load_file(rdzv.fetch_weights("it", run.mac.folder / "outputs", best=True))
-    torch.testing.assert_close(best, dict(PLAIN[3].state_dict()), rtol=0, atol=1e-9)
+    torch.testing.assert_close(best, dict(plain_models()[3].state_dict()), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("setting", ["parallel=data", "parallel=fsdp", "sync=diloco"])
 def test_a_run_that_stopped_early_stays_finished_until_it_gets_more_patience(train_here, setting):
-    settings = *PEAKING, setting, "run=it"
+    settings = *case(Peaking), *PEAKING, setting, "run=it"
     train_here(*settings, "trainer.patience=1")
     assert "already" in train_here(*settings, "trainer.patience=1")
-    assert_ends_as(RUN, PLAIN[5])
+    assert_ends_as(RUN, plain_models()[5])
     assert newest(RUN)[0].has_stopped_early
     train_here(*settings, "trainer.patience=2")
-    assert_ends_as(RUN, PLAIN[7])
+    assert_ends_as(RUN, plain_models()[7])
 
 
 def test_a_monitor_that_no_evaluation_gives_is_named_and_another_may_take_its_place(train_here):
     with pytest.raises(rdzv.RdzvError, match="monitor val/f1, but its evaluation gives val/loss, val/score"):
-        train_here(*PEAKING, "trainer.monitor=f1", "run=it")
-    assert "Resuming from step 2" in train_here(*PEAKING, "trainer.steps=8", "run=it")
-    train_here(*PEAKING, "trainer.monitor=val/loss", "trainer.monitor_mode=min", "run=it")
+        train_here(*case(Peaking), *PEAKING, "trainer.monitor=f1", "run=it")
+    assert "Resuming from step 2" in train_here(*case(Peaking), *PEAKING, "trainer.steps=8", "run=it")
+    train_here(*case(Peaking), *PEAKING, "trainer.monitor=val/loss", "trainer.monitor_mode=min", "run=it")
     assert best_of(CheckpointDir(RUN / "checkpoints", pytest.fail).manifests()).position.step > 8
 
 

@@ -1,6 +1,6 @@
 """Samples that cannot be read, or that give NaN: how many a run may skip, and what it says of them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from rdzv.base.console import count, say
 from rdzv.base.errors import RdzvError
@@ -15,12 +15,14 @@ class BadSamples:
         self.known = frozenset(known)
         self.found: dict[str, str] = {}
 
-    def add(self, found: Mapping[str, str]) -> None:
-        """Raises if that makes too many. A worker does so by itself, as the fault may be that of its own disk."""
-        for name, reason in found.items():
-            self.found.setdefault(name, reason)
-            if name not in self.known and len(self.known | self.found.keys()) > self._limit:
-                raise RdzvError(f"{name.capitalize()} {reason}\n{self._fix}")
+    def are_too_many(self, others: Collection[str] = ()) -> bool:
+        """With those that other workers have found."""
+        new = {*self.found, *others} - self.known
+        return bool(new) and len(self.known) + len(new) > self._limit
+
+    def error(self) -> RdzvError:
+        name = min(self.found.keys() - self.known)
+        return RdzvError(f"{name.capitalize()} {self.found[name]}\n{self._fix}")
 
     def announce(self) -> list[str]:
         """Name the new ones, and give their names."""

@@ -1,7 +1,7 @@
 """What a loader does whatever its samples come from: take this worker's share, and leave out bad samples."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -30,6 +30,7 @@ class Loading:
     on_progress: Callable[[], None] = lambda: None
     pieces: int | None = None  # how many of the shared pieces were this worker's, if those are not its micro-batches
     find_nan_samples: Callable[[], bool] = lambda: False  # adds them to `bad_samples`, and tells if there were any
+    try_samples: Callable[[Collection[str]], None] = lambda names: None  # adds those that are bad here too
 
 
 class StepInfo(Protocol):
@@ -113,15 +114,19 @@ class BaseLoader(ABC):
         if len(numbers) != len(pieces):
             loading.pieces = len(numbers)
         loading.find_nan_samples = partial(self._find_nan_samples, batch, pieces, loading)
+        loading.try_samples = partial(self._try_samples, batch, loading)
         for index, piece in enumerate(pieces, numbers.start):
             loaded = self._load(piece, loading.bad_samples, self._fetched((number, index), piece, share))
+            # Among workers with shares, the step decides. Here, each worker that there is meets the same sample.
+            if loading.bad_samples.found and share == Share() and loading.bad_samples.are_too_many():
+                raise loading.bad_samples.error()
             if loaded.samples:
                 yield self._ready(piece, loaded), loaded.weight, piece is pieces[-1]
 
     def _load(self, piece: Piece, bad: BadSamples, fetched: Loaded | None = None) -> Loaded:
         without = self._bad_among(piece.indices, bad)
         loaded = self._collator.load(piece, without) if without or not fetched else fetched
-        bad.add({self._name(index): reason for index, reason in loaded.unreadable.items()})
+        bad.found |= {self._name(index): reason for index, reason in loaded.unreadable.items()}
         if loaded.samples == 1 and self.pairs_lone_samples:
             for other in self._others(piece.indices[0]):
                 pair = Piece(piece.place, piece.first, [*piece.indices, other], [*piece.positions, -1])
@@ -145,25 +150,34 @@ class BaseLoader(ABC):
             return set()
         return {index for index in indices if (name := self._name(index)) in known or name in bad.found}
 
+    def _try_samples(self, batch: list[Piece], loading: Loading, names: Collection[str]) -> None:
+        whole = joined(batch)
+        named = [whole.part(at, at + 1) for at, index in enumerate(whole.indices) if self._name(index) in names]
+        for piece in named:
+            self._load(piece, loading.bad_samples)
+        self._note_nan_samples(named, loading)
+
     def _find_nan_samples(self, batch: list[Piece], own: list[Piece], loading: Loading) -> bool:
         """The verdict on a sample does not depend on which others share its micro-batch, or its worker."""
-        bad = loading.bad_samples
-
-        def gives_nan(piece: Piece) -> bool:
-            loading.on_progress()
-            loaded = self._collator.load(piece, self._bad_among(piece.indices, bad))
-            return bool(self.is_finite and loaded.weight and not self.is_finite(self._ready(piece, loaded)))
-
-        def culprits(piece: Piece) -> list[int]:
-            copies = min(2, self.micro_batch)  # BatchNorm refuses a single sample
-            samples = zip(piece.positions, piece.indices, strict=True)
-            return [
-                index for at, index in samples if gives_nan(Piece(piece.place, at, [index] * copies, [at] * copies))
-            ]
-
         controls = joined(batch).part(0, CONTROL_SAMPLES)
-        if not self.is_finite or len(culprits(controls)) > max(1, len(controls) // 2):
+        if len(self._nan_samples_in(controls, loading)) > max(1, len(controls) // 2):
             return False
-        found = [index for piece in own if gives_nan(piece) for index in culprits(piece)]
-        bad.add({self._name(index): "makes the loss or its gradient NaN or infinite." for index in found})
-        return bool(found)
+        return self._note_nan_samples([piece for piece in own if self._gives_nan(piece, loading)], loading)
+
+    def _note_nan_samples(self, pieces: list[Piece], loading: Loading) -> bool:
+        names = [self._name(index) for piece in pieces for index in self._nan_samples_in(piece, loading)]
+        loading.bad_samples.found |= dict.fromkeys(names, "makes the loss or its gradient NaN or infinite.")
+        return bool(names)
+
+    def _nan_samples_in(self, piece: Piece, loading: Loading) -> list[int]:
+        copies = min(2, self.micro_batch)  # BatchNorm refuses a single sample
+        samples = zip(piece.positions, piece.indices, strict=True)
+        alone = (Piece(piece.place, at, [index] * copies, [at] * copies) for at, index in samples)
+        return [each.indices[0] for each in alone if self._gives_nan(each, loading)]
+
+    def _gives_nan(self, piece: Piece, loading: Loading) -> bool:
+        if not self.is_finite:
+            return False
+        loading.on_progress()
+        loaded = self._collator.load(piece, self._bad_among(piece.indices, loading.bad_samples))
+        return bool(loaded.weight) and not self.is_finite(self._ready(piece, loaded))

@@ -128,8 +128,8 @@ class StepMachine:
     def _decide(self, step: Step, reports: Sequence[Report], tally: Tally, summarize: Summarize | None) -> Outcome:
         reducer = self._reducer
         outcome = Outcome([StepFlags(each.flags) for each in reports])
-        for report in reports:
-            step.loading.bad_samples.add(report.bad_samples)
+        if any(each.bad_samples for each in reports):
+            self._agree_on_bad_samples(step.loading, reports)
         metrics = mean_metrics(reducer.distinct(reports))
         if not (step.is_evaluation or outcome.anyone(StepFlags.REPEAT)):
             if not math.isfinite(loss := metrics.get("loss", 0)):
@@ -153,3 +153,15 @@ class StepMachine:
             reducer.scale.succeeded()
         step.per_sample = rows
         return Outcome(outcome.flags, metrics)
+
+    def _agree_on_bad_samples(self, loading: Loading, reports: Sequence[Report]) -> None:
+        """With too many, all workers stop, unless they can use those samples: then the fault is one PC's own."""
+        bad, reported = loading.bad_samples, {name: why for each in reports for name, why in each.bad_samples.items()}
+        if not bad.are_too_many(reported):
+            bad.found |= reported
+            return
+        loading.try_samples(reported.keys() - bad.found.keys())
+        counts = [len(each.bad_samples.keys() - bad.known) for each in reports]
+        if bad.are_too_many() or self._reducer.group.rank == counts.index(max(counts)):
+            raise bad.error()
+        raise GenerationBroken("a worker has bad samples that are good here")
