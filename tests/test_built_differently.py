@@ -150,8 +150,8 @@ class WithRestlessBuffers(Regression):
 def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp_path, monkeypatch, micro_batch):
     seen, commit = {}, rdzv.Step.commit
 
-    def commit_and_look(step):
-        if is_good := commit(step):
+    def commit_and_look(step, *arguments):
+        if is_good := commit(step, *arguments):
             model = this_node.get().trainer.strategy.whole_model
             buffers = {name: each.tolist() for name, each in model.named_buffers()}
             seen.setdefault((step.number, step.is_evaluation), []).append(buffers)

@@ -22,6 +22,8 @@ from rdzv.tools.control.tables import MOST_INACTIVE_RUNS, status_view
 from rdzv.torchrun.node_log import NodeLog
 from tests.harness.processes import until
 from tests.in_process.hub import ThreadHub
+from tests.in_process.trainers import case
+from tests.workload.ordinary import Regression
 from train.reporting.progress import Progress
 
 
@@ -137,6 +139,18 @@ def test_a_node_that_gives_up_says_why_and_one_that_never_joined_leaves_no_run(m
     NodeLog(mac.hub, "quiet").close(None)
     NodeLog(mac.hub, "none").close(rdzv.RdzvError("Gave up"))
     assert mac.causes() == {"failed-starts": "Gave up"}
+
+
+class NeverBetter(Regression):
+    def loss(self, model, batch):
+        loss, metrics = super().loss(model, batch)
+        return loss if model.training else loss * 0, metrics
+
+
+def test_a_run_that_stopped_early_shows_as_finished(mac, train_here, tmp_path):
+    output = train_here(*case(NeverBetter), "trainer.patience=1", f"output_dir={tmp_path}")
+    assert "finished, at step 8. It stopped early" in output
+    assert [(run.state, run.step, run.steps) for run in describe([], [], mac.hub.runs())] == [("finished", 8, 12)]
 
 
 def stored(name, checkpoint, crash=None):

@@ -28,7 +28,7 @@ from tests.in_process import workload
 from tests.in_process.hub import ThreadHub
 from tests.in_process.links import this_node
 from tests.in_process.run import ThreadRun
-from train.reporting.reporter import Reporter
+from train.reporting.hook_guard import HookGuard
 
 PIXELS = np.arange(5 * 6 * 3, dtype=np.uint8).reshape(5, 6, 3) * 2
 CHANNELS_FIRST = torch.from_numpy(PIXELS).permute(2, 0, 1)
@@ -146,14 +146,14 @@ def test_a_failing_hook_is_shown_in_full_once_and_only_an_rdzv_error_ends_the_ru
     def report(error):
         raise error
 
-    reporter = Reporter(None, None, steps=1)
+    guard = HookGuard("report")
     for _ in range(2):
-        reporter.log_from(report, KeyError("typo"))
-    reporter.log_from(list, "ab")
+        assert guard.call(report, KeyError("typo")) == {}
+    assert guard.call(list, "ab") == {}
     output = capsys.readouterr().err
     assert [output.count(each) for each in ("report failed", "Traceback", "typo", "gave a list")] == [2, 1, 2, 1]
     with pytest.raises(rdzv.RdzvError, match="meant"):
-        reporter.log_from(report, rdzv.RdzvError("meant"))
+        guard.call(report, rdzv.RdzvError("meant"))
 
 
 def test_every_kind_of_value_and_a_released_outbox_pass_through_the_hub(tmp_path):

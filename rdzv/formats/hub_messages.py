@@ -40,7 +40,12 @@ class StoredRun(BaseModel, ser_json_inf_nan="constants"):
     steps: int | None
     validation: dict[str, float] | None
     size_bytes: int
+    has_stopped_early: bool = False
     crash: Crash | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_stopped_early or (self.steps is not None and (self.checkpoint or 0) >= self.steps)
 
 
 class Newest(BaseModel):

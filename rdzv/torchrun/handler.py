@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 from torch.distributed import Store
 from torch.distributed.elastic.rendezvous import (
@@ -166,7 +167,7 @@ class Handler(RendezvousHandler):
             presence.join_surveys()
             unless_connected.pop_all()
         note_as_used(access)
-        self._log = NodeLog(hub, self._launch.rdzv_id) if hub else None
+        self._log = NodeLog(hub, self._launch.rdzv_id, partial(_live_run, mirror)) if hub else None
         if access.protocol == "http":
             say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
         os.environ.pop("RDZV_TOKEN", None)  # the workers have no need of it, and might log their environment
@@ -272,9 +273,9 @@ class Handler(RendezvousHandler):
             raise RdzvError(f"Gave up after {self._options.timeout:g} s (--rdzv_conf timeout=SECONDS). {wait.reason}")
 
     def _fail(self, how: str, is_final: bool) -> None:
-        self._withdraw_workers()
         if self._log:
             self._log.workers_failed(how, is_final)
+        self._withdraw_workers()
 
     def _withdraw_workers(self) -> None:
         """Tell the peers at once that our workers are dead. On Windows, Gloo does not."""
@@ -298,3 +299,10 @@ class Handler(RendezvousHandler):
             self._session.finish(outcome=self._script.content)
         elif self._session.is_in_shown_generation:
             self._session.finish()
+
+
+def _live_run(mirror: EtcdMirror) -> str | None:
+    workers = mirror.view("workers")
+    if workers.members and workers.generation and workers.generation.state == "open":
+        return decisions.by_seniority(workers)[0].identity.adjustable["run"]
+    return None

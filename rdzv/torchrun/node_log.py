@@ -30,10 +30,11 @@ MOST_REQUESTS_QUEUED = 20_000  # while the coordinator is away; the oldest go fi
 class NodeLog:
     """Only workers know the run's name, so lines are held until one of them has joined its run.
 
-    If the node fails before that, they go under its --rdzv_id.
+    If the node fails before that, they go to the run that others train under its --rdzv_id, or else under that id.
     """
 
-    def __init__(self, hub: Hub, rdzv_id: str) -> None:
+    def __init__(self, hub: Hub, rdzv_id: str, live_run: Callable[[], str | None] = lambda: None) -> None:
+        self._live_run = live_run
         self._hub = hub
         self._name = socket.gethostname()
         self._run = "failed-starts" if rdzv_id == DEFAULT_ID else fit_for_a_run(rdzv_id)
@@ -57,7 +58,7 @@ class NodeLog:
         """`how` is the cause, if no worker has left a better one."""
         with self._lock:
             self._read_journal()
-            self._has_failed = True
+            self._note_failure()
             self._cause = (self._last_words or how) if is_final else ""
             self._last_words = ""
 
@@ -65,7 +66,8 @@ class NodeLog:
         current_console.get().listeners.remove(self._add_own_line)
         with self._lock:
             if own_error:
-                self._has_failed, self._cause = True, str(own_error)
+                self._note_failure()
+                self._cause = str(own_error)
                 self._add_own_line(f"Error: {own_error}")
             self._read_journal()
             if self._steps or self._has_failed:
@@ -74,6 +76,11 @@ class NodeLog:
         self._closing.set()
         self._sender.join(timeouts.crash_report if self._cause else timeouts.metrics_flush)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _note_failure(self) -> None:
+        self._has_failed = True
+        if not self._steps:
+            self._run = self._live_run() or self._run
 
     def _add_own_line(self, line: str) -> None:
         with self._lock:

@@ -1,6 +1,5 @@
 """What a loop reports, for a neural network and for trees alike. rdzv logs each step's metrics itself."""
 
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ from omegaconf import OmegaConf
 
 import rdzv
 from train.config import RunConfig
+from train.reporting.hook_guard import HookGuard
 from train.reporting.progress import Progress
 
 
@@ -20,7 +20,7 @@ class Reporter:
         self._steps = steps
         self._logs_speed = logs_speed
         self._config_is_due = False
-        self._failed_hooks: set[str] = set()
+        self._report_guard = HookGuard("report")
         self._progress = Progress(steps)
 
     def __enter__(self) -> Self:
@@ -38,22 +38,8 @@ class Reporter:
         for tag, value in values.items():
             self._worker.log(tag, value)
 
-    def log_from(self, hook: Callable[[Any], Mapping[str, Any]], argument: Any) -> None:
-        """Log what a task's `report` or `summarize` returns. If that fails, the training goes on."""
-        name = getattr(hook, "__name__", "report")
-        try:
-            values = hook(argument)
-        except rdzv.RdzvError:
-            raise
-        except Exception as error:
-            details = repr(error) if name in self._failed_hooks else traceback.format_exc().rstrip()
-            self._failed_hooks.add(name)
-            rdzv.say(f"Warning: the task's {name} failed. The training goes on.\n{details}")
-            return
-        if isinstance(values, Mapping):
-            self.log_all(values)
-        elif values is not None:
-            rdzv.say(f"Warning: the task's {name} must return {{tag: value}}, but gave a {type(values).__name__}.")
+    def log_report(self, report: Callable[[Any], Mapping[str, Any]], model: Any) -> None:
+        self.log_all(self._report_guard.call(report, model))
 
     def run_started(self, description: str) -> None:
         rdzv.say(f"Run {self._worker.run}: {description}")

@@ -79,5 +79,6 @@ def _describe(folder: RunFolder, reached: int) -> StoredRun:
         steps=newest.steps if newest else None,
         validation=newest.position.validation if newest else None,
         size_bytes=size,
+        has_stopped_early=bool(newest and newest.has_stopped_early),
         crash=Crash.read(folder),
     )

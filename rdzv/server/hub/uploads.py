@@ -31,7 +31,8 @@ class UploadReceiver:
         answer = self._pass_on(slot, manifest, offer.sender, keep=1)
         if answer.state == "done" and assemble(self._folder, manifest, offer.keep):
             self._log_arrival(manifest)
-            if manifest.position.step == manifest.steps:  # no further part will need the team's unchanged shards
+            # No further part will need the team's unchanged shards.
+            if manifest.position.step == manifest.steps or manifest.has_stopped_early:
                 discard_parts(self._folder, manifest)
         return answer
 

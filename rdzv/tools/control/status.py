@@ -60,12 +60,11 @@ def describe(
 
 
 def _inactive(run: StoredRun) -> RunStatus:
-    is_finished = run.steps is not None and (run.checkpoint or 0) >= run.steps
     # What fails beside a finished run does not undo it, unless that was training to extend it.
-    crash = None if is_finished and run.crash and run.crash.steps <= (run.steps or 0) else run.crash
+    crash = None if run.is_finished and run.crash and run.crash.steps <= (run.steps or 0) else run.crash
     return RunStatus(
         name=run.name,
-        state="crashed" if crash else "finished" if is_finished else "stopped",
+        state="crashed" if crash else "finished" if run.is_finished else "stopped",
         cause=crash.cause if crash else None,
         crashed_on=crash.node if crash else None,
         step=run.checkpoint,

@@ -51,6 +51,7 @@ class StopRecord:
         holders = [each.node for each in self._latest.values() if each.step == step]
         is_confirmed = any(self._latest[node].has_stopped for node in holders)
         has_finished = any(checkpoint >= each.steps for each in self._latest.values())
+        has_finished |= bool(run and run.has_stopped_early and checkpoint >= step)
 
         opening = f"Run {self.run} is not safe"
         has = f"step {checkpoint}" if checkpoint else "no checkpoint"
