@@ -18,7 +18,7 @@ from tests.harness.lab import MAIN, ROOT
 from tests.in_process.links import this_node
 from tests.in_process.trainers import case, through_faults
 from tests.workload.checker import newest
-from tests.workload.ordinary import Regression
+from tests.workload.ordinary import Regression, assert_ends_as, batches, plain_loop
 
 WORDS = ["ant", "bee", "cat"]
 
@@ -162,3 +162,39 @@ def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp
     assert len(seen) == 15
     assert [place for place, (first, second) in seen.items() if first != second] == []
     assert newest(run.mac.run_folder)[1]["0.a_cache"].tolist() == seen[1, False][0]["0.a_cache"]
+
+
+class Unsteady(Regression):
+    """Its group is made from a set, it has an expanded buffer, a metric may be None, and its report fails."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.register_buffer("positions", torch.arange(8).expand(4, -1))
+        return model
+
+    def parameter_groups(self, model):
+        return [{"params": list(set(model.parameters()))}]
+
+    def loss(self, model, batch):
+        return super().loss(model, batch)[0], {"rare": 1.0 if batch[1][0] > 0 else None}
+
+    def report(self, model):
+        raise KeyError("typo")
+
+
+def test_an_unsteady_task_ends_as_a_plain_loop_does(tmp_path):
+    run, task = through_faults(tmp_path, case(Unsteady)), Unsteady()
+    *_, model = plain_loop(task, batches(task.build_data()[0]))
+    assert_ends_as(run.mac.run_folder, model)
+    assert run.nodes["d"].count("report failed") == 2
+
+
+class Projecting(Regression):
+    def __init__(self):
+        self.projection = np.random.default_rng().normal(size=(8, 8))
+
+
+def test_a_resume_names_what_was_drawn_without_a_seed(train_here):
+    train_here(*case(Projecting), "trainer.steps=1")
+    with pytest.raises(rdzv.RdzvError, match=r"Projecting.projection \(8, 8\) has other values"):
+        train_here(*case(Projecting))

@@ -91,7 +91,7 @@ class Trainer:
         if not self.strategy.is_sharded:
             rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
             with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call
-                self.reporter.log_all(self.task.report(model))
+                self.reporter.log_report(self.task.report, model)
 
     @torch.no_grad()
     def measure(self, model: nn.Module, micro_batches: MicroBatches, record: Record) -> None:

@@ -11,7 +11,7 @@ from rdzv.data.base_loader import Loading
 from rdzv.sync.speed.balance import Share
 from rdzv.worker.per_sample import PerSample, concatenated
 
-Metrics = Mapping[str, torch.Tensor | float | PerSample]
+Metrics = Mapping[str, torch.Tensor | float | PerSample | None]
 Summarize = Callable[[dict[str, torch.Tensor]], Mapping[str, float]]
 
 
@@ -33,6 +33,8 @@ class Tally:
             if isinstance(value, PerSample):
                 # A copy, as a compiled model may write its next output into the same memory.
                 self._row_parts.append({name: value.rows.detach().clone()})
+            elif value is None:  # this micro-batch has nothing to say of it
+                continue
             elif not isinstance(value, torch.Tensor):
                 self._count(name, float(value), weight)
             elif value.numel() == 1:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import rdzv
 from train.evaluation.metric_states import STATE_PREFIX, export_state, merge_states
+from train.reporting.hook_guard import HookGuard
 from train.task import CheckedTask
 
 Record = Callable[[Mapping[str, Any], float], None]
@@ -24,6 +25,7 @@ class Summary:
     def __init__(self, task: CheckedTask, device: torch.device) -> None:
         self._task = task
         self._device = device
+        self._guard = HookGuard("summarize")
         self._metrics = {name: metric.to(device) for name, metric in _checked(task.validation_metrics()).items()}
         self.others: dict[str, Any] = {}
         """After `compute`: by tag, what is no number of the validation, such as a picture."""
@@ -63,7 +65,7 @@ class Summary:
                 results[name] = result
         values = {f"val/{name}": each if _is_number(each) else _as_text(each) for name, each in results.items()}
         per_sample = {name: each for name, each in rows.items() if not name.startswith(STATE_PREFIX)}
-        values |= self._task.summarize(per_sample | results)
+        values |= self._guard.call(self._task.summarize, per_sample | results)
         numbers = {tag: float(each) for tag, each in values.items() if tag.startswith("val/") and _is_number(each)}
         self.others = {tag: each for tag, each in values.items() if tag not in numbers}
         return {tag.removeprefix("val/"): number for tag, number in numbers.items()}

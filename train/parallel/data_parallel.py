@@ -34,9 +34,9 @@ class DataParallel(Strategy):
 
     def make_worker(self) -> rdzv.Replica:
         self.setup.start_loaders()
-        warm_up(self.whole_model, self.setup)
         state = {"model": self.whole_model, **self._updater.state, **self.setup.state}
         self._replica = rdzv.Replica(state, self._settings)
+        warm_up(self.whole_model, self.setup)  # after the Replica has seen the model as it was built
         return self._replica
 
     def work(self, train: Callable[[LocalModel], None]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rdzv.base.console import say, warn
 from rdzv.base.errors import DISK_FIX, DiskError, RdzvError
-from rdzv.base.identity import Identity, compare, listing
+from rdzv.base.identity import Identity, listing
 from rdzv.base.paths import RunFolder
 from rdzv.base.threads import start_thread
 from rdzv.client.access import patiently
@@ -242,7 +242,7 @@ class CheckpointManager:
         return Found(manifest, on_hub=True) if manifest else None
 
     def _of_this_run(self, found: Found) -> Found:
-        if differences := compare(self._identity.fixed, found.manifest.identity.fixed):
+        if differences := self._identity.differences_from_stored(found.manifest.identity):
             raise RdzvError(
                 f"Run {self._folder.name} was started with other settings "
                 f"(its checkpoint is {self.place_of(found.on_hub)}):{listing(differences)}"

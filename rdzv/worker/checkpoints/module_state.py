@@ -42,12 +42,16 @@ def _make_room(module: nn.Module, saved: Mapping[str, Any]) -> None:
         if not (isinstance(value, torch.Tensor) and prefix in owners):
             continue
         if (buffer := buffers.get(key)) is not None:
-            if (buffer.shape, buffer.dtype) != (value.shape, value.dtype):
+            if (buffer.shape, buffer.dtype) != (value.shape, value.dtype) or _is_expanded(buffer):
                 setattr(owners[prefix], name, torch.empty_like(value, device=buffer.device))
         elif key not in own and getattr(owners[prefix], name, None) is None:
             nearest = next(iter([*owners[prefix].parameters(), *module.parameters()]), value)
             with suppress(KeyError):  # an attribute that is no buffer
                 owners[prefix].register_buffer(name, torch.empty_like(value, device=nearest.device))
+
+
+def _is_expanded(buffer: torch.Tensor) -> bool:
+    return buffer.layout == torch.strided and 0 in buffer.stride()
 
 
 def _own(extra_state: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -101,7 +102,10 @@ def _names_in(optimizer: Optimizer, names: Names) -> list[str]:
 
 def _by_number(saved: Mapping[str, Any], optimizer: Optimizer, ordered: list[str]) -> dict[str, Any]:
     groups, own_groups = saved["param_groups"], optimizer.param_groups
-    if [name for group in groups for name in group["params"]] != ordered or len(groups) != len(own_groups):
+    # A group that was made from a set of parameters has another order in each process.
+    places = iter(range(len(ordered)))
+    numbered = [list(islice(places, len(group["params"]))) for group in own_groups]
+    if [sorted(group["params"]) for group in groups] != [sorted(ordered[n] for n in each) for each in numbered]:
         raise RdzvError(
             "The optimizer's parameters, or their groups, differ from those in the checkpoint. "
             "Undo that change, or start a new run under another name."
@@ -110,10 +114,8 @@ def _by_number(saved: Mapping[str, Any], optimizer: Optimizer, ordered: list[str
     return {key: value for key, value in saved.items() if key != OF_NO_PARAMETER} | {
         "state": {numbers[name]: state for name, state in saved["state"].items()} | saved.get(OF_NO_PARAMETER, {}),
         "param_groups": [
-            group
-            | {key: own_group[key] for key in KERNEL_CHOICES if key in own_group}
-            | {"params": [numbers[name] for name in group["params"]]}
-            for group, own_group in zip(groups, own_groups, strict=True)
+            group | {key: own_group[key] for key in KERNEL_CHOICES if key in own_group} | {"params": own_numbers}
+            for group, own_group, own_numbers in zip(groups, own_groups, numbered, strict=True)
         ],
     }
 
