@@ -285,8 +285,8 @@ def test_a_warm_up_leaves_no_trace():
     model, trainer.setup.hardware = trainer.strategy.whole_model, replace(trainer.hardware, compiles=True)
     before = copy.deepcopy(model.state_dict())
     model.register_forward_hook(lambda module, *_: ran.append(module.training))
-    warm_up(model, trainer.setup)
-    assert ran == [True, False]
+    warm_up(trainer.setup, trainer.strategy)
+    assert ran == [True, True, False]  # the first tries a lone sample on BatchNorm
     assert all(each.grad is None for each in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

@@ -83,7 +83,7 @@ def test_auto_finds_the_largest_size_that_fits(tmp_path):
     run = through_faults(tmp_path, [*case(Watched), "trainer.micro_batch=auto"], second=["+task.room=11"])
     assert_ends_as(run.mac.run_folder, plain_model(Regression()))
     assert [run.nodes[name].trainer.setup.loader.micro_batch for name in "ab"] == [32, 11]
-    assert sizes_of(run, "a") and sizes_of(run, "b")
+    assert not run.nodes["b"].count("Out of memory")
 
 
 def test_auto_tries_the_longest_samples():
@@ -154,6 +154,6 @@ def test_any_other_model_keeps_the_lone_sample_alone(train_here):
     assert_ends_as(Path("outputs/runs/it"), plain_model(Lone()))
 
 
-def test_batch_norm_with_a_micro_batch_of_one_is_refused_at_the_start():
+def test_batch_norm_with_a_micro_batch_of_one_is_refused_at_the_start(train_here):
     with pytest.raises(rdzv.RdzvError, match=r"trainer\.micro_batch=1: this model refuses a single sample"):
-        make_trainer([*case(Normalised), "trainer.micro_batch=1"])
+        train_here(*case(Normalised), "trainer.micro_batch=1")

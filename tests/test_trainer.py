@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import rdzv
 from tests.in_process.trainers import case, through_faults
@@ -58,3 +60,43 @@ def test_a_task_ends_as_a_plain_loop_does_through_a_kill_a_heal_and_a_resume(tmp
     run, task = through_faults(tmp_path, case(Regression)), Regression()
     *_, model = plain_loop(task, batches(task.build_data()[0]))
     assert_ends_as(run.mac.run_folder, model)
+
+
+class Odd(Regression):
+    def __init__(self, kind):
+        self.kind, self.scale, self.head = kind, nn.Parameter(torch.ones(())), nn.Linear(1, 1)
+
+    def loss(self, model, batch):
+        loss, _ = super().loss(model, batch)
+        match self.kind:
+            case "constant" if batch[1][0] > 0:
+                return torch.tensor(0), {}
+            case "detached":
+                return loss.detach(), {}
+            case "outside":
+                return loss * self.scale, {}
+            case "unmoved":
+                return self.head(loss[None]), {}
+        return loss, {"note": "good"} if self.kind == "text" else {}
+
+
+def test_a_constant_loss_adds_no_gradient(train_here):
+    train_here(*case(Odd), "+task.kind=constant", "trainer.micro_batch=32", "run=it")
+    kept = [batch for batch in batches(Regression().build_data()[0]) if batch[1][0] <= 0]
+    assert 0 < len(kept) < 12
+    *_, model = plain_loop(Regression(), kept)
+    assert_ends_as(Path("outputs/runs/it"), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("detached", "loss has no gradient"), ("text", "`note` is a str"), ("unmoved", "are moved to")],
+)
+def test_a_mistake_in_a_loss_is_explained(train_here, kind, message):
+    with pytest.raises(RuntimeError if kind == "unmoved" else rdzv.RdzvError, match=message):
+        train_here(*case(Odd), f"+task.kind={kind}")
+
+
+def test_a_parameter_outside_the_model_is_named_once(train_here):
+    output = train_here(*case(Odd), "+task.kind=outside")
+    assert re.findall(r"Warning: (\S+) gets gradients", output) == ["Odd.scale"]

@@ -14,6 +14,7 @@ import rdzv
 from train.config import Config, ParallelConfig
 from train.hydra_app import run_with_hydra
 from train.loop import Trainer
+from train.preparation.fitting import fit_loaders
 from train.reporting.reporter import describe
 
 
@@ -25,13 +26,13 @@ class Totals:
         self._weights: dict[str, float] = defaultdict(float)
         self._rows: dict[str, list[Tensor]] = defaultdict(list)
 
-    def add(self, metrics: Mapping[str, Tensor | rdzv.PerSample], weight: float) -> None:
+    def add(self, metrics: Mapping[str, Tensor | rdzv.PerSample | None], weight: float) -> None:
         if not weight:  # the mean over no samples is NaN
             return
         for name, value in metrics.items():
             if isinstance(value, rdzv.PerSample):
                 self._rows[name].append(value.rows.to("cpu", copy=True))
-            else:
+            elif value is not None:
                 self._sums[name] += weight * float(value)
                 self._weights[name] += weight
 
@@ -50,6 +51,7 @@ def main(composed: DictConfig) -> None:
     loader = trainer.setup.validation_loader
     if loader is None:
         raise rdzv.RdzvError("This task's build_data gives no validation data.")
+    fit_loaders(trainer.setup, trainer.strategy)
     totals = Totals()
     micro_batches = loader.batches(1, rdzv.Share(), skip_bad_samples=config.trainer.skip_bad_samples)
     with trainer.summary.recording(totals.add) as record:

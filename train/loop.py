@@ -14,10 +14,10 @@ from train.config import Config
 from train.evaluation.summary import Record, Summary
 from train.parallel.modes import strategy_type
 from train.parallel.strategy import LocalModel, MicroBatches
-from train.preparation.fitting import fit_loaders
 from train.preparation.run_setup import RunSetup
+from train.preparation.warm_up import warm_up
 from train.reporting.reporter import Reporter
-from train.reporting.weightless import WeightlessSteps
+from train.reporting.untrained import UntrainedWatch
 
 
 class Trainer:
@@ -29,13 +29,14 @@ class Trainer:
         self.hardware = self.setup.hardware
         self.strategy = make_strategy(self.setup)
         self.summary = Summary(self.task, self.hardware.device)
-        self.weightless = WeightlessSteps(self.setup)
-        fit_loaders(self.setup, self.strategy)
+        self.untrained = UntrainedWatch(self.setup)
 
     def run(self) -> None:
         steps = self.setup.steps
         size = sum(parameter.numel() for parameter in self.strategy.whole_model.parameters())
-        with self.strategy.make_worker() as worker, Reporter(worker, self.config, steps) as reporter:
+        worker = self.strategy.make_worker()  # first, so that it sees the model as it was built
+        warm_up(self.setup, self.strategy)
+        with worker, Reporter(worker, self.config, steps) as reporter:
             self.reporter = reporter
             reporter.run_started(f"{steps} steps, {size:,} parameters, on {self.hardware}.")
             self.strategy.work(self.train)
@@ -66,7 +67,7 @@ class Trainer:
         if not step.commit():
             return
 
-        self.weightless.check(step)
+        self.untrained.check(step, model)
         rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
         self.reporter.log_all(local.updater.update(step.number))
         self.reporter.step_done(step, loader.samples_in(step), time.perf_counter() - started)

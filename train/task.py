@@ -12,6 +12,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 import rdzv
 from train.hardware.devices import Hardware
 
+NOT_MOVED = (
+    "Only the model and the batch are moved to the device and its precision. Make a task's own tensors and modules a "
+    "part of the model. A batch of your own class must be a dataclass, or have a method `to`."
+)
+
 
 class Task(Protocol):
     """A task needs no base class, and knows nothing about ranks."""
@@ -127,7 +132,12 @@ class CheckedTask(Hooks):
 
     def loss(self, model: Any, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         is_training = model.training
-        result = _with_gradients_if_needed(self.task.loss, model, batch)
+        try:
+            result = _with_gradients_if_needed(self.task.loss, model, batch)
+        except RuntimeError as error:
+            if re.search("same device|same dtype|scalar type|Input type", str(error)):
+                error.add_note(NOT_MOVED)
+            raise
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         fits = is_pair and torch.is_tensor(result[0]) and isinstance(result[1], Mapping)
         self._expect(fits, "must return (loss, metrics) from loss; with no metrics, return loss, {}")

@@ -69,9 +69,9 @@ class BaseLoader(ABC):
     def any_batch(self, samples: int | None = None) -> Any:
         """A micro-batch on the device, for a pass whose result does not count."""
 
+    @abstractmethod
     def samples_in(self, step: StepInfo) -> int:
         """For all workers together."""
-        return sum(map(len, self._pieces(step.number, step.loading)))
 
     def pieces_in(self, step: StepInfo) -> int:
         """The number of micro-batches, for all workers together, if they have one size."""

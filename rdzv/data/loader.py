@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from rdzv.base.errors import RdzvError
-from rdzv.data.base_loader import BaseLoader, Loading, Slot
+from rdzv.data.base_loader import BaseLoader, Loading, Slot, StepInfo
 from rdzv.data.collating import Collator, Loaded
 from rdzv.data.order import Order
 from rdzv.data.pieces import Piece, cut, joined
@@ -74,6 +74,9 @@ class Loader(BaseLoader):
                 return self._on_device(loaded)
         index, reason = loaded.unreadable.popitem()
         raise RdzvError(f"None of the first samples can be read. {self._name(index).capitalize()} {reason}")
+
+    def samples_in(self, step: StepInfo) -> int:
+        return self._order.samples_in(step.number)
 
     def _pieces(self, number: int, loading: Loading) -> list[Piece]:
         return self._order.pieces(number)

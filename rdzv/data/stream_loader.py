@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import default_collate
 
 from rdzv.base.errors import RdzvError
-from rdzv.data.base_loader import BaseLoader, Loading
+from rdzv.data.base_loader import BaseLoader, Loading, StepInfo
 from rdzv.data.collating import Collator
 from rdzv.data.pieces import Piece, cut
 from rdzv.data.stream import Mark, Stream
@@ -51,6 +51,9 @@ class StreamLoader(BaseLoader):
         positions = range(len(self.first_samples))[: samples or self.micro_batch]
         piece = Piece((self._seed, "train", 0), 0, [-1 - position for position in positions])
         return self._on_device(self._collator.load(piece))
+
+    def samples_in(self, step: StepInfo) -> int:
+        return len(self._stream.batch(step.number, step.loading.on_progress))
 
     def state_dict(self) -> dict[str, Any]:
         return self._stream.mark._asdict()

@@ -36,7 +36,7 @@ class Tally:
             elif value is None:  # this micro-batch has nothing to say of it
                 continue
             elif not isinstance(value, torch.Tensor):
-                self._count(name, float(value), weight)
+                self._count(name, _as_number(name, value), weight)
             elif value.numel() == 1:
                 self._terms.append((name, value.detach().reshape(()), weight))
             else:
@@ -126,3 +126,10 @@ class Step:
         if self.loading.pieces is not None:
             self._tally.pieces = self.loading.pieces
         return self._on_commit(self._tally, summarize)
+
+
+def _as_number(name: str, value: float) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise RdzvError(f"`{name}` is a {type(value).__name__}. It must be one number: the batch's mean.") from None

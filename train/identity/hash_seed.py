@@ -16,6 +16,8 @@ def restart_with_one_hash_seed() -> None:
     """Only if this process is one of train/'s scripts, and the user has not chosen a seed."""
     if "PYTHONHASHSEED" in os.environ or sys.gettrace() or not _is_own_script():  # a debugger would lose its hold
         return
+    if sys.platform == "win32" and "LOCAL_RANK" in os.environ:  # torchrun would end this process, and not its child
+        return
     os.environ["PYTHONHASHSEED"] = "0"
     command = [sys.executable, *sys.orig_argv[1:]]
     if sys.platform != "win32":

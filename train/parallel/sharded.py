@@ -68,7 +68,6 @@ class ShardedStrategy(Strategy):
         settings = run_settings(
             self.setup, self.offloaded.first_weights, self._trial.schedule.fixed_settings, self.must_match()
         )
-        self.setup.start_loaders()
         self.team = rdzv.Team(self.whole_model, settings, self.hardware.device)
         return self.team
 

@@ -45,7 +45,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def make_worker(self) -> rdzv.Replica | rdzv.Team:
-        """Do what is slow only once, and give the context manager that joins the run."""
+        """The context manager that joins the run."""
 
     @abstractmethod
     def work(self, train: Callable[[LocalModel], None]) -> None:
@@ -55,8 +55,9 @@ class Strategy(ABC):
         """Those that this worker runs through its model."""
         return loader.micro_batches(step)
 
+    @abstractmethod
     def backward(self, step: rdzv.Step, loss: Tensor, weight: float, metrics: dict[str, Tensor], *, last: bool) -> None:
-        step.backward(loss, weight, metrics, last=last)
+        """As `step.backward`."""
 
     def repeating_if_out_of_memory(self, step: rdzv.Step, loader: AnyLoader) -> AbstractContextManager[None]:
         return repeating_if_out_of_memory(step, loader)

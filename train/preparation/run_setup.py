@@ -66,10 +66,6 @@ class RunSetup:
     def loaders(self) -> list[AnyLoader]:
         return [self.loader, self.validation_loader] if self.validation_loader else [self.loader]
 
-    def start_loaders(self) -> None:
-        for loader in self.loaders:
-            loader.start()
-
     def _add_validation(self, dataset: Any) -> None:
         """An evaluation is one batch of every validation sample, so none is padded or dropped."""
         lengths = self.task.sample_lengths(dataset)
