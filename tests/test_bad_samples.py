@@ -1,5 +1,6 @@
 """Samples that cannot be read, that give NaN, or that have no weight."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,31 @@ def test_batch_norm_does_not_pass_the_blame_on_to_a_samples_neighbours(train_her
     output = train_here(*case(Normalised), "+task.nan=[77]", "trainer.skip_bad_samples=1", "run=it")
     assert "Skipping training sample 77 " in output
     assert all(each.isfinite().all() for each in newest(RUN)[1].values())
+
+
+class PartlyLabelled(Damaged):
+    """The mean over a single sample without a label is NaN too."""
+
+    def loss(self, model, batch):
+        errors = (model(batch[0]) - batch[1]).square()
+        return errors[~(batch[1] > 0.5)].mean(), {}
+
+
+class OneGrey(Regression):
+    def build_data(self):
+        training, validation = super().build_data()
+        return [(x[:3] if index == 77 else x, y) for index, (x, y) in enumerate(training)], validation
+
+
+@pytest.mark.parametrize(("task", "settings"), [(PartlyLabelled, ["+task.nan=[77]"]), (OneGrey, [])])
+def test_only_the_sample_at_fault_is_blamed(train_here, task, settings):
+    output = train_here(*case(task), *settings, "trainer.micro_batch=32", "trainer.skip_bad_samples=9")
+    assert re.findall(r"Skipping training sample (\d+)", output) == ["77"]
+
+
+def test_a_dataset_that_fails_for_every_sample_shows_its_own_exception(train_here):
+    with pytest.raises(OSError, match="truncated"):
+        train_here(*case(Fingerprinted), f"+task.unreadable={list(range(150))}", "trainer.skip_bad_samples=999")
 
 
 def test_a_model_that_has_diverged_is_not_blamed_on_its_samples(train_here):

@@ -1,7 +1,9 @@
 """Each node's own micro-batch size, `auto`, running out of memory, and batches of a single sample."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -84,6 +86,23 @@ def test_auto_finds_the_largest_size_that_fits(tmp_path):
     assert_ends_as(run.mac.run_folder, plain_model(Regression()))
     assert [run.nodes[name].trainer.setup.loader.micro_batch for name in "ab"] == [32, 11]
     assert not run.nodes["b"].count("Out of memory")
+
+
+class Functional(Regression):
+    def loss(self, model, batch):
+        return torch.func.grad(lambda inputs: model(inputs).sum())(batch[0]).square().mean(), {}
+
+
+def test_on_a_cpu_auto_stops_where_the_hosts_memory_runs_low(train_here, monkeypatch):
+    free = [1e9]
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=free[0]))
+
+    def greedy(task, model, batch, loss=Functional.loss):
+        free[0] = 1e9 - 5.5e7 * len(batch[0])
+        return loss(task, model, batch)
+
+    monkeypatch.setattr(Functional, "loss", greedy)
+    assert "up to 12 samples fit" in train_here(*case(Functional), "trainer.micro_batch=auto", "trainer.steps=1")
 
 
 def test_auto_tries_the_longest_samples():

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import rdzv
-from tests.in_process.trainers import case, make_trainer, through_faults
+from tests.in_process.trainers import TrainerNode, case, make_trainer, through_faults, trainer_run
 from tests.workload.checker import newest
 from tests.workload.ordinary import Regression, assert_ends_as, plain_loop, table
 from train.preparation import run_setup
@@ -181,3 +181,22 @@ def test_a_stream_that_cannot_work_is_explained(train_here, monkeypatch, make_da
 def test_a_stream_with_a_length_has_epochs(monkeypatch):
     monkeypatch.setattr(Rows, "__len__", lambda self: len(self.rows), raising=False)
     assert make_trainer([*case(Streamed), "trainer.steps=null", "trainer.epochs=2"]).setup.steps == 10
+
+
+def test_a_pc_whose_stream_ends_sooner_is_found_out(tmp_path, monkeypatch):
+    with trainer_run(tmp_path, monkeypatch) as run:
+        nodes = [TrainerNode(run, name, case(Streamed)) for name in "ab"]
+        stream = nodes[1].trainer.setup.loader._stream
+        stream._iterator = islice(stream._iterator, 48)
+        for node in [each.start() for each in nodes]:
+            with pytest.raises(
+                rdzv.RdzvError, match="streams differ: step 3 ends at sample 79 of epoch 1 or at sample 95"
+            ):
+                node.wait()
+
+
+def test_a_stream_that_cannot_go_back_says_so():
+    loader = rdzv.StreamLoader(count(), 4, 2, seed=0)
+    assert read(loader, 3) == [8, 9, 10, 11]
+    with pytest.raises(rdzv.RdzvError, match="now gives other samples"):
+        read(loader, 2)

@@ -100,3 +100,15 @@ def test_a_mistake_in_a_loss_is_explained(train_here, kind, message):
 def test_a_parameter_outside_the_model_is_named_once(train_here):
     output = train_here(*case(Odd), "+task.kind=outside")
     assert re.findall(r"Warning: (\S+) gets gradients", output) == ["Odd.scale"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        (["+optimizer.parameter_groups.a={params:head,thaw_at:500}"], "thaw_at=500 lies beyond"),
+        (["schedule._target_=torch.optim.lr_scheduler.PolynomialLR"], "holds the learning rate at 0"),
+        (["trainer.monitor=accuracy"], "Did you mean trainer.monitor_mode=max"),
+    ],
+)
+def test_settings_that_would_waste_the_run_give_a_warning(train_here, settings, warning):
+    assert train_here(*Job(steps=9, schedule="constant").overrides(), *settings).count(warning) == 1

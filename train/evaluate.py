@@ -3,6 +3,7 @@
 python train/evaluate.py trainer.init_from=RUN task=text task.path=notes.txt
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -58,7 +59,9 @@ def main(composed: DictConfig) -> None:
         trainer.measure(trainer.strategy.whole_model.eval(), micro_batches, record)
     per_sample = totals.per_sample()
     print(describe(totals.means() | (trainer.summary.compute(per_sample) if per_sample else {})))
-    for tag, value in trainer.summary.others.items():
+    if math.isnan(totals.means().get("loss", 0)) and not config.trainer.skip_bad_samples:
+        rdzv.say("If some samples cause that NaN, trainer.skip_bad_samples=N names them and leaves them out.")
+    for tag, value in trainer.summary.reports.items():
         if isinstance(value, str):
             rdzv.say(f"{tag}:\n{value}")
         elif isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1):

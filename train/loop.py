@@ -88,7 +88,7 @@ class Trainer:
 
         local.updater.evaluated(step.metrics)
         self.reporter.evaluation_done(step)
-        self.reporter.log_all(self.summary.others)
+        self.reporter.log_all(self.summary.reports)
         if not self.strategy.is_sharded:
             rdzv.reseed(self.config.seed, "report", device=self.hardware.device)
             with self.hardware.uncompiled():  # generating text, for one, brings a new shape at every call

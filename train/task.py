@@ -143,7 +143,7 @@ class CheckedTask(Hooks):
         self._expect(fits, "must return (loss, metrics) from loss; with no metrics, return loss, {}")
         loss, metrics = result
         if is_training:  # the arguments of `validation_metrics` count in evaluations only
-            return loss, {name: value for name, value in metrics.items() if not isinstance(value, tuple)}
+            return loss, {name: value for name, value in metrics.items() if not isinstance(value, tuple | list)}
         return loss, metrics
 
     def _expect(self, condition: bool, problem: str) -> None:

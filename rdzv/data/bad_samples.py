@@ -33,6 +33,7 @@ class BadSamples:
 
     @property
     def _fix(self) -> str:
-        if not self._limit:
-            return "Add trainer.skip_bad_samples=N to go on without up to N such samples, or fix the data."
-        return f"That is more than {count(self._limit, 'bad sample')}. Raise trainer.skip_bad_samples, or fix the data."
+        repair = "Repaired data may count as a new run: trainer.continue_from=RUN then keeps this one's progress."
+        if self._limit:
+            return f"That is more than {count(self._limit, 'bad sample')}. Raise trainer.skip_bad_samples. {repair}"
+        return f"Add trainer.skip_bad_samples=N, with parallel=data, to go on without up to N such samples. {repair}"

@@ -12,11 +12,10 @@ import torch
 from rdzv.data.bad_samples import BadSamples
 from rdzv.data.collating import Collator, Loaded
 from rdzv.data.moving import move_batch
+from rdzv.data.nan_search import NanSearch
 from rdzv.data.pieces import Piece, joined, own_pieces
 from rdzv.data.seeds import reseed
 from rdzv.sync.speed.balance import Share
-
-CONTROL_SAMPLES = 8  # if most of a batch's first samples give NaN, the model is at fault
 
 MicroBatches = Iterator[tuple[Any, float, bool]]
 Slot = tuple[int, int]  # which step or evaluation, and which of its pieces
@@ -29,6 +28,7 @@ class Loading:
     bad_samples: BadSamples
     on_progress: Callable[[], None] = lambda: None
     pieces: int | None = None  # how many of the shared pieces were this worker's, if those are not its micro-batches
+    stream_place: str = ""  # where the step ends in a stream, which must be the same on all workers
     find_nan_samples: Callable[[], bool] = lambda: False  # adds them to `bad_samples`, and tells if there were any
     try_samples: Callable[[Collection[str]], None] = lambda names: None  # adds those that are bad here too
 
@@ -45,7 +45,7 @@ class StepInfo(Protocol):
 class BaseLoader(ABC):
     _lengths: Sequence[int] | None = None
     _kind = "training"
-    _indices_last = True  # whether an index means the same sample in every epoch
+    _indices_are_stable = True  # whether an index means the same sample in every epoch
 
     def __init__(
         self, collator: Collator, micro_batch: int, device: torch.device | str, float_dtype: torch.dtype | None
@@ -129,7 +129,7 @@ class BaseLoader(ABC):
         bad.found |= {self._name(index): reason for index, reason in loaded.unreadable.items()}
         if loaded.samples == 1 and self.pairs_lone_samples:
             for other in self._others(piece.indices[0]):
-                pair = Piece(piece.place, piece.first, [*piece.indices, other], [*piece.positions, -1])
+                pair = piece.with_sample(other, position=-1)
                 if (paired := self._collator.load(pair, self._bad_among(pair.indices, bad))).samples == 2:
                     return paired
         return loaded
@@ -145,39 +145,28 @@ class BaseLoader(ABC):
         return f"{self._kind} sample {index}"
 
     def _bad_among(self, indices: Sequence[int], bad: BadSamples) -> set[int]:
-        known = bad.known if self._indices_last else frozenset()
+        known = bad.known if self._indices_are_stable else frozenset()
         if not (known or bad.found):
             return set()
         return {index for index in indices if (name := self._name(index)) in known or name in bad.found}
 
     def _try_samples(self, batch: list[Piece], loading: Loading, names: Collection[str]) -> None:
-        whole = joined(batch)
-        named = [whole.part(at, at + 1) for at, index in enumerate(whole.indices) if self._name(index) in names]
+        named = [each for each in joined(batch).singles() if self._name(each.indices[0]) in names]
         for piece in named:
             self._load(piece, loading.bad_samples)
-        self._note_nan_samples(named, loading)
+        self._find_nan_samples(batch, named, loading)
 
-    def _find_nan_samples(self, batch: list[Piece], own: list[Piece], loading: Loading) -> bool:
-        """The verdict on a sample does not depend on which others share its micro-batch, or its worker."""
-        controls = joined(batch).part(0, CONTROL_SAMPLES)
-        if len(self._nan_samples_in(controls, loading)) > max(1, len(controls) // 2):
+    def _find_nan_samples(self, batch: list[Piece], among: list[Piece], loading: Loading) -> bool:
+        if not (is_finite := self.is_finite):
             return False
-        return self._note_nan_samples([piece for piece in own if self._gives_nan(piece, loading)], loading)
 
-    def _note_nan_samples(self, pieces: list[Piece], loading: Loading) -> bool:
-        names = [self._name(index) for piece in pieces for index in self._nan_samples_in(piece, loading)]
-        loading.bad_samples.found |= dict.fromkeys(names, "makes the loss or its gradient NaN or infinite.")
-        return bool(names)
+        def gives_nan(piece: Piece) -> bool:
+            loading.on_progress()
+            loaded = self._collator.load(piece, self._bad_among(piece.indices, loading.bad_samples))
+            return bool(loaded.weight) and not is_finite(self._ready(piece, loaded))
 
-    def _nan_samples_in(self, piece: Piece, loading: Loading) -> list[int]:
-        copies = min(2, self.micro_batch)  # BatchNorm refuses a single sample
-        samples = zip(piece.positions, piece.indices, strict=True)
-        alone = (Piece(piece.place, at, [index] * copies, [at] * copies) for at, index in samples)
-        return [each.indices[0] for each in alone if self._gives_nan(each, loading)]
-
-    def _gives_nan(self, piece: Piece, loading: Loading) -> bool:
-        if not self.is_finite:
-            return False
-        loading.on_progress()
-        loaded = self._collator.load(piece, self._bad_among(piece.indices, loading.bad_samples))
-        return bool(loaded.weight) and not self.is_finite(self._ready(piece, loaded))
+        found = NanSearch(joined(batch), gives_nan, fits_two=self.micro_batch > 1).among(among)
+        loading.bad_samples.found |= {
+            self._name(each): "makes the loss or its gradient NaN or infinite." for each in found
+        }
+        return bool(found)

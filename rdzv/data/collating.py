@@ -1,14 +1,17 @@
 """Making a micro-batch of a piece's samples. This may run in a loader process."""
 
+import copy
 import math
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rdzv.base.errors import RdzvError
 from rdzv.data.pieces import Piece
 from rdzv.data.seeds import reseed
+
+OTHERS_COMPARED = 7
 
 
 class Loaded(NamedTuple):
@@ -44,7 +47,7 @@ class Collator:
             batch = self.collate(samples)
         except Exception:
             indices = [index for index in piece.indices if index not in without]
-            reasons = {index: why for index, each in zip(indices, samples, strict=True) if (why := self._fault(each))}
+            reasons = {indices[number]: why for number, why in self._misfits(samples).items()}
             if not reasons or len(reasons) == len(samples) > 2:  # then the fault is in the code
                 raise
             return self._load_without(piece, without, reasons)
@@ -54,9 +57,21 @@ class Collator:
         loaded = self.load(piece, {*without, *unreadable})
         return loaded._replace(unreadable=unreadable | loaded.unreadable)
 
-    def _fault(self, sample: Any) -> str | None:
+    def _misfits(self, samples: list[Any]) -> dict[int, str]:
+        """Those that cannot be collated at all, or else not with most others, as a grey picture among coloured ones."""
+        alone = {number: why for number, each in enumerate(samples) if (why := self._fault([each]))}
+        if alone or len(samples) < 3:
+            return alone
+        misfits, others = {}, samples[:OTHERS_COMPARED]
+        for number, sample in enumerate(samples):
+            faults = [why for other in others if (why := self._fault([sample, other]))]
+            if len(faults) > len(others) / 2:
+                misfits[number] = faults[0]
+        return misfits if len(misfits) < len(samples) / 2 else {}
+
+    def _fault(self, samples: list[Any]) -> str | None:
         try:
-            self.collate([sample])
+            self.collate([copy.copy(each) if isinstance(each, Mapping) else each for each in samples])
         except Exception as error:
             return _reason(error)
         return None

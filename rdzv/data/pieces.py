@@ -30,6 +30,12 @@ class Piece:
     def part(self, start: int, end: int) -> "Piece":
         return Piece(self.place, self.positions[start], self.indices[start:end], self.scattered[start:end])
 
+    def singles(self) -> list["Piece"]:
+        return [self.part(start, start + 1) for start in range(len(self))]
+
+    def with_sample(self, index: int, position: int) -> "Piece":
+        return Piece(self.place, self.first, [*self.indices, index], [*self.positions, position])
+
 
 def cut(batch: Piece, size: int, lengths: Sequence[int] | None = None) -> list[Piece]:
     """Stored runs depend on these cuts, as each micro-batch seeds its dropout from its first position."""

@@ -41,7 +41,7 @@ class Stream:
         self._step = self._epoch = self._position = 0  # of what was read last
         self._iterator: Iterator[Any] | None = None
         self._read_step()
-        self.first_samples = list(self._samples.values())
+        self.first_samples, self._first_digest = list(self._samples.values()), self._digest()
 
     def __getitem__(self, position: int) -> Any:
         """-1, -2 and so on are the stream's first samples."""
@@ -67,9 +67,18 @@ class Stream:
             if self._digest() == mark.digest:
                 return
             say("The stream's state_dict leads to other samples, as after a shuffle buffer. Replaying the stream.")
-            self._go_to(self._start)
+            self._start_over()
         elif step < self._step:
-            self._go_to(self._start)
+            self._start_over()
+
+    def _start_over(self) -> None:
+        self._go_to(self._start)
+        self._read_step()
+        if self._digest() != self._first_digest:
+            raise RdzvError(
+                f"The stream {type(self._dataset).__name__} must be read from its start again, but now gives other "
+                "samples. Make its __iter__ start anew. The same command resumes the run."
+            )
 
     def _go_to(self, mark: Mark) -> None:
         if self._is_stateful:

@@ -19,7 +19,7 @@ class StreamLoader(BaseLoader):
     Every worker reads the whole stream, in its own process, and collates only its share.
     """
 
-    _indices_last = False
+    _indices_are_stable = False
 
     def __init__(
         self,
@@ -62,7 +62,9 @@ class StreamLoader(BaseLoader):
         self._stream.mark = Mark(**state)
 
     def _pieces(self, number: int, loading: Loading) -> list[Piece]:
-        return cut(self._stream.batch(number, loading.on_progress), self._first_size)
+        batch = self._stream.batch(number, loading.on_progress)
+        loading.stream_place = f"sample {batch.indices[-1]} of epoch {int(batch.place[-1]) + 1}"
+        return cut(batch, self._first_size)
 
     def _others(self, index: int) -> Iterator[int]:
         return iter([-1])

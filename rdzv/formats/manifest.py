@@ -16,7 +16,6 @@ from rdzv.formats.tensor_file import Pieces
 # A manifest has the lowest format that can say what it holds.
 WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT, MONITOR_FORMAT = 1, 2, 3, 4
 FORMAT_VERSION = MONITOR_FORMAT  # the newest that can be read
-NEW_IN_MONITOR_FORMAT = {"monitor", "evaluations_since_best", "bad_samples"}  # of the position
 MANIFEST = "manifest.json"
 MODEL = "model"  # the name of the model in the state, and so the start of its tensors' paths
 MODEL_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
@@ -152,10 +151,12 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     def to_text(self) -> str:
         content = self.model_dump(exclude={key for key in ("part", "unchanged", "reloaded") if not getattr(self, key)})
         version = SHARING_FORMAT if self.unchanged or self.reloaded else PART_FORMAT if self.part else WHOLE_FORMAT
-        if NEW_IN_MONITOR_FORMAT & self.position.model_dump(exclude_defaults=True).keys():
+        position = content["position"]
+        for key in ("monitor", "evaluations_since_best", "bad_samples"):
+            if getattr(self.position, key) == Position.model_fields[key].default:
+                del position[key]
+        if "monitor" in position or "bad_samples" in position:  # an earlier rdzv can do without the count
             version = MONITOR_FORMAT
-        else:
-            content["position"] = self.position.model_dump(exclude=NEW_IN_MONITOR_FORMAT)
         return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
 
     @staticmethod

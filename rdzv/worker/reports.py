@@ -26,6 +26,7 @@ class Report(NamedTuple):
     flags: int
     details: Any  # JSON, for the other workers' reducers
     bad_samples: dict[str, str]  # by name, why this worker left each out
+    stream_place: str
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,8 @@ class StepMachine:
         self._watchdog.begin(None)  # a wait for the others is no hang
         try:
             flags = self._own_flags() | self._flags_for(step, tally, sent)
-            own = Report(tally.weight, tally.sums, flags, sent.details, step.loading.bad_samples.found)
+            found, stream_place = step.loading.bad_samples.found, step.loading.stream_place
+            own = Report(tally.weight, tally.sums, flags, sent.details, found, stream_place)
             reports = [Report(*each) for each in reducer.group.gather(own)]
             outcome = self._result = self._decide(step, reports, tally, summarize)
         except GenerationBroken as error:
@@ -128,6 +129,11 @@ class StepMachine:
     def _decide(self, step: Step, reports: Sequence[Report], tally: Tally, summarize: Summarize | None) -> Outcome:
         reducer = self._reducer
         outcome = Outcome([StepFlags(each.flags) for each in reports])
+        if len(places := {each.stream_place for each in reports} - {""}) > 1:
+            raise RdzvError(
+                f"The PCs' streams differ: step {step.number} ends at {' or at '.join(sorted(places))}. "
+                f"Here it is {step.loading.stream_place}. Give each PC the same, whole data."
+            )
         if any(each.bad_samples for each in reports):
             self._agree_on_bad_samples(step.loading, reports)
         metrics = mean_metrics(reducer.distinct(reports))

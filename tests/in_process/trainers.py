@@ -86,5 +86,5 @@ def through_faults(folder, overrides, *, kill_at=3, stop_at=7, second=()):
         c.start().wait("left"), a.wait("left")
         d.start(), e.start().wait(), d.wait()
         assert kill_at == 1 or c.count(f"Caught up with the others at step {kill_at - 1}|Resuming from"), run.logs
-        assert d.count(f"Resuming from step {stop_at},") + e.count(f"Resuming from step {stop_at},"), run.logs
+        assert d.count(resumed := f"Resuming from step {a.commits[-1].step},") + e.count(resumed), run.logs
         return run

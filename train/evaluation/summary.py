@@ -27,7 +27,7 @@ class Summary:
         self._device = device
         self._guard = HookGuard("summarize")
         self._metrics = {name: metric.to(device) for name, metric in _checked(task.validation_metrics()).items()}
-        self.others: dict[str, Any] = {}
+        self.reports: dict[str, Any] = {}
         """After `compute`: by tag, what is no number of the validation, such as a picture."""
 
     @contextmanager
@@ -36,15 +36,17 @@ class Summary:
         updated = set()
 
         def update_and_record(values: Mapping[str, Any], weight: float) -> None:
-            arguments = {name: value for name, value in values.items() if isinstance(value, tuple)}
+            arguments = {name: value for name, value in values.items() if isinstance(value, tuple | list)}
             for name in arguments if weight else ():
                 if name not in self._metrics:
-                    raise rdzv.RdzvError(f"The task's loss gives a tuple as `{name}`, but validation_metrics lacks it.")
+                    raise rdzv.RdzvError(
+                        f"The task's loss gives several values as `{name}`, but validation_metrics lacks it."
+                    )
                 self._metrics[name].update(*arguments[name])
                 updated.add(name)
             record({name: value for name, value in values.items() if name not in arguments}, weight)
 
-        self.others = {}
+        self.reports = {}
         for metric in self._metrics.values():
             metric.reset()
         yield update_and_record
@@ -67,7 +69,7 @@ class Summary:
         per_sample = {name: each for name, each in rows.items() if not name.startswith(STATE_PREFIX)}
         values |= self._guard.call(self._task.summarize, per_sample | results)
         numbers = {tag: float(each) for tag, each in values.items() if tag.startswith("val/") and _is_number(each)}
-        self.others = {tag: each for tag, each in values.items() if tag not in numbers}
+        self.reports = {tag: each for tag, each in values.items() if tag not in numbers}
         return {tag.removeprefix("val/"): number for tag, number in numbers.items()}
 
 

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 
 import psutil
 import torch
-from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook
 
 import rdzv
 from train.config import Config
+from train.preparation.run_setup import AnyLoader
 
 GPU_MEMORY_TO_USE, HOST_MEMORY_TO_USE = 0.95, 0.7  # of what is free, in the search for a micro-batch size
 # Only CUDA's own allocator has an exception for it.
@@ -20,7 +21,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def halve_micro_batch(loader: rdzv.Loader | rdzv.StreamLoader, samples: int) -> bool:
+def halve_micro_batch(loader: AnyLoader, samples: int) -> bool:
     """Whether it could be made smaller. `samples`: those of the whole batch."""
     size, smallest = min(loader.micro_batch, samples), 2 if loader.pairs_lone_samples else 1
     if size <= smallest:
@@ -31,7 +32,7 @@ def halve_micro_batch(loader: rdzv.Loader | rdzv.StreamLoader, samples: int) -> 
 
 
 @contextmanager
-def repeating_if_out_of_memory(step: rdzv.Step, loader: rdzv.Loader | rdzv.StreamLoader) -> Iterator[None]:
+def repeating_if_out_of_memory(step: rdzv.Step, loader: AnyLoader) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -78,10 +79,9 @@ def memory_limit(device: torch.device, reserved: int) -> Iterator[None]:
         return
     floor = (1 - HOST_MEMORY_TO_USE) * psutil.virtual_memory().available + reserved
 
-    def keep(tensor: Tensor) -> Tensor:
-        if tensor.nbytes > 1 << 20 and psutil.virtual_memory().available < floor:
+    def check(*_: object) -> None:
+        if psutil.virtual_memory().available < floor:
             raise torch.OutOfMemoryError
-        return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with register_module_forward_hook(check):
         yield

@@ -16,6 +16,8 @@ MOST_DEPTH = 4  # a sample may point back at its dataset
 
 
 def fingerprint(dataset: Any) -> str:
+    if all(_sample(dataset, index) is None for index in range(0, len(dataset), len(dataset) // 16 + 1)):
+        dataset[0]  # the fault is in the code, and its traceback is what helps
     first = _hash_samples(dataset, 16)
     if first != _hash_samples(dataset, 16):
         rdzv.say(

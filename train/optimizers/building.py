@@ -27,7 +27,8 @@ def build_optimizer(target: Target, parameters: Iterable[Any], model: nn.Module)
         )
     except (ValueError, TypeError) as error:  # how torch's optimizers refuse a value
         given = ", ".join(f"{key}={value}" for key, value in target.items() if key not in ("_target_", "fused"))
-        raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}") from error
+        hint = " optimizer=muon gives the others to AdamW." if target["_target_"] == "torch.optim.Muon" else ""
+        raise rdzv.RdzvError(f"The optimizer refuses its settings ({given}): {error}{hint}") from error
     try:
         inspect.signature(optimizer.step).bind()
     except TypeError:

@@ -23,7 +23,7 @@ def parameter_groups(of_task: Iterable[Any], model: nn.Module, target: Target) -
     if not (rules := target.get(RULES)):
         return given
     example = "it must hold named groups, as in {head: {params: 'head.*', lr: 0.01}}"
-    is_valid = isinstance(rules, dict) and all(isinstance(rule, dict) and "params" in rule for rule in rules.values())
+    is_valid = isinstance(rules, dict) and all(_has_patterns(rule) for rule in rules.values())
     require(is_valid, f"optimizer.{RULES}", rules, example)
     groups = as_groups(given)
     held = {parameter for group in groups for parameter in group["params"]}
@@ -52,13 +52,17 @@ def as_groups(given: Iterable[Any]) -> list[Group]:
 
 def require_known_options(optimizer: torch.optim.Optimizer, target: Target) -> None:
     """torch ignores a misspelt option of a group."""
-    known = {*getattr(optimizer, "defaults", optimizer.param_groups[0]), "params", "name", THAW_AT}
+    defaults = getattr(optimizer, "defaults", optimizer.param_groups[0])
+    known = {*defaults, "params", "name", THAW_AT}
     for name, rule in (target.get(RULES) or {}).items():
         for key, value in rule.items():
             where = f"optimizer.{RULES}.{name}.{key}"
             require(key in known, where, value, f"a group's options are {', '.join(sorted(known))}")
-            if key in ("lr", "weight_decay"):
+            if type(defaults.get(key)) in (int, float):
                 require(isinstance(value, int | float) and value >= 0, where, value, "it must be a number, 0 or more")
+            elif isinstance(default := defaults.get(key), tuple | list):
+                is_alike = isinstance(value, list) and len(value) == len(default)
+                require(is_alike, where, value, f"it must be a list like {list(default)}")
 
 
 class Thawing:
@@ -78,11 +82,19 @@ class Thawing:
         if not any(each.requires_grad for group in optimizer.param_groups for each in group["params"]):
             raise rdzv.RdzvError(f"With {THAW_AT}, step 1 has nothing to train. Leave some layer out of those groups.")
         # The warm-up, the check of memory and sync=diloco must count with all that will ever train.
-        self.prepare(max(self._first_steps.values()))
+        self.prepare(self.last_step)
+
+    @property
+    def last_step(self) -> int:
+        return max(self._first_steps.values(), default=0)
 
     def prepare(self, step: int) -> None:
         for parameter, first_step in self._first_steps.items():
             parameter.requires_grad_(step >= first_step)
+
+
+def _has_patterns(rule: Any) -> bool:
+    return isinstance(rule, dict) and rule.get("params") not in (None, [])
 
 
 def _matching(rule: str, patterns: Any, names: list[tuple[str, nn.Parameter]]) -> set[Tensor]:

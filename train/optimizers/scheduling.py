@@ -29,7 +29,7 @@ class Schedule:
         self._setup = setup
         self._optimizer = optimizer
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
-        self._steps_done = 0
+        self._steps_done = self._steps_at_rate_zero = 0
         self._factor: Callable[[int, int], float]
         self.scheduler: LRScheduler | None = None
         self.fixed_settings: dict[str, Any] = {}
@@ -67,6 +67,9 @@ class Schedule:
         yield [float(group["lr"]) for group in groups]
         self._steps_done = step
         if self.scheduler:
+            self._steps_at_rate_zero = 0 if any(base_rates) else self._steps_at_rate_zero + 1
+            if self._steps_at_rate_zero == 3:
+                rdzv.say(f"Warning: by step {step}, the schedule holds the learning rate at 0. Check its length.")
             for group, rate in zip(groups, base_rates, strict=True):
                 group["lr"] = rate
             if not isinstance(self.scheduler, ReduceLROnPlateau):

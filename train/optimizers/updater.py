@@ -23,6 +23,8 @@ class Updater:
         self.optimizer = build_optimizer(config.optimizer | kernel, groups, model)
         require_known_options(self.optimizer, config.optimizer)
         self._thawing = Thawing(self.optimizer)
+        if self._thawing.last_step > setup.steps:
+            rdzv.say(f"Warning: thaw_at={self._thawing.last_step} lies beyond the run's {setup.steps} steps.")
         self.schedule = Schedule(setup, self.optimizer)
         self._evaluation_weights = choose_evaluation_weights(config, model, self.optimizer)
         self._rate_tags = _rate_tags(self.optimizer)

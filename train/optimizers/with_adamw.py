@@ -17,6 +17,8 @@ class WithAdamW(torch.optim.Optimizer):
         """`suited` are the parameters that the other optimizer takes, unless their group says otherwise."""
         groups, split = as_groups(parameters), []
         for number, group in enumerate(groups):
+            if not isinstance(given := group.get(self.switch, False), bool):
+                raise ValueError(f"{self.switch}={given} must be true or false.")
             prefix = f"{group.get('name', number)}/" if len(groups) > 1 else ""
             for is_taken, label in ((True, self.label), (False, "adamw")):
                 if part := [each for each in group["params"] if group.get(self.switch, each in suited) == is_taken]:

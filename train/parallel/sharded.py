@@ -40,8 +40,8 @@ class ShardedStrategy(Strategy):
 
         # On the meta device, it shows what cannot work before this worker joins, and takes no memory.
         meta_model = self.offloaded.copy(lambda each: each.to("meta"))
-        self._trial = Updater(setup, meta_model)
-        if takes_sparse_gradients(self._trial.optimizer):
+        self._meta_updater = Updater(setup, meta_model)
+        if takes_sparse_gradients(self._meta_updater.optimizer):
             raise self.refusal("this optimizer needs sparse gradients, which only parallel=data keeps.")
         for embedding in sparse_embeddings(self.whole_model):
             embedding.sparse = False
@@ -66,7 +66,7 @@ class ShardedStrategy(Strategy):
 
     def make_worker(self) -> rdzv.Team:
         settings = run_settings(
-            self.setup, self.offloaded.first_weights, self._trial.schedule.fixed_settings, self.must_match()
+            self.setup, self.offloaded.first_weights, self._meta_updater.schedule.fixed_settings, self.must_match()
         )
         self.team = rdzv.Team(self.whole_model, settings, self.hardware.device)
         return self.team
@@ -113,7 +113,7 @@ class DTensorStrategy(ShardedStrategy):
         super().__init__(setup)
         if self.hardware.device.type == "mps":
             raise self.refusal("torch cannot shard tensors on MPS. Use parallel=pipeline, or trainer.device=cpu.")
-        if isinstance(self._trial.optimizer, Muon):
+        if isinstance(self._meta_updater.optimizer, Muon):
             raise self.refusal("Muon needs each matrix whole. Use parallel=pipeline.")
         if self._has_other_states:
             raise self.refusal("this optimizer's state cannot be sharded as its parameters are. Use parallel=pipeline.")

@@ -1,6 +1,7 @@
 """What a run needs before it has a model: the device, the task, the data and the run's length."""
 
 import math
+import re
 from collections.abc import Iterable
 from operator import length_hint
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import psutil
 
 import rdzv
-from train.config import Config
+from train.config import Config, TrainerConfig
 from train.hardware.devices import Hardware
 from train.targets import build, require
 from train.task import CheckedTask, is_stream
 
 AnyLoader = rdzv.Loader | rdzv.StreamLoader
 
+HIGHER_IS_BETTER = re.compile("acc|f1|auc|auroc|iou|dice|precision|recall|bleu|rouge|psnr|ssim|r2", re.IGNORECASE)
 MOST_STREAMED_FOR_VALIDATION = 1_000_000
 FEWEST_STEPS_BETWEEN_EVALUATIONS = 100  # unless trainer.eval_every says otherwise
 
@@ -53,6 +55,7 @@ class RunSetup:
             require(trainer.patience is None, "trainer.patience", trainer.patience, needs)
             require(trainer.monitor == "val/loss", "trainer.monitor", trainer.monitor, needs)
         else:
+            _warn_of_wrong_direction(trainer)
             self._add_validation(_read_whole(validation) if is_stream(validation) else validation)
 
     @property
@@ -81,6 +84,13 @@ class RunSetup:
             "device": self.hardware.device,
             "float_dtype": self.hardware.float_dtype,
         }
+
+
+def _warn_of_wrong_direction(trainer: TrainerConfig) -> None:
+    if trainer.monitor_mode == "min" and HIGHER_IS_BETTER.search(trainer.monitor):
+        rdzv.say(
+            f"Warning: the lowest {trainer.monitor} will count as the best. Did you mean trainer.monitor_mode=max?"
+        )
 
 
 def _read_whole(stream: Iterable[Any]) -> list[Any]:

@@ -50,9 +50,11 @@ class Trial:
                     loss, _ = self._task.loss(self._model, batch)
                 if not self._model.training:
                     return not loss.isnan()
-                loss.backward()
-                gradients = [each.grad.to_dense() for each in self._model.parameters() if each.grad is not None]
-                return bool(loss.isfinite() and nn.utils.get_total_norm(gradients).isfinite())
+                if loss.requires_grad:
+                    loss.backward()
+                gradients = [each.grad for each in self._model.parameters() if each.grad is not None]
+                values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+                return bool(loss.isfinite() and nn.utils.get_total_norm(values).isfinite())
         except Exception:  # that shows nothing about NaN, which is what the user has to hear of
             return True
 
