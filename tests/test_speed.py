@@ -185,7 +185,7 @@ def test_a_faster_node_takes_more_and_the_user_is_told_and_the_result_is_the_sam
         (lan.machine(name).folder / "early_verdict.py").write_text(EARLY_VERDICT)
     nodes = [lan.machine(name).torchrun("early_verdict.py", *job.overrides(), nnodes=2) for name in ("fast", "slow")]
     told = nodes[0].expect(r"(?s)The cluster is .* times the speed of fast alone.*?sync\n(.*?ms\n.*?ms\n)")[1]
-    pieces = {line.split()[0]: float(line.split()[1]) for line in told.splitlines()}
+    pieces = {line.split()[0]: float(line.split()[1].rstrip("%")) for line in told.splitlines()}
     assert pieces["fast"] > pieces["slow"]
     for name in ("fast", "slow"):
         (lan.machine(name).folder / "drag").unlink()
