@@ -16,8 +16,6 @@ MOST_DEPTH = 4  # a sample may point back at its dataset
 
 
 def fingerprint(dataset: Any) -> str:
-    if all(_sample(dataset, index) is None for index in range(0, len(dataset), len(dataset) // 16 + 1)):
-        dataset[0]  # the fault is in the code, and its traceback is what helps
     first = _hash_samples(dataset, 16)
     if first != _hash_samples(dataset, 16):
         rdzv.say(
@@ -30,23 +28,22 @@ def fingerprint(dataset: Any) -> str:
 
 def _hash_samples(dataset: Any, most: int) -> str:
     """The samples come from all over the dataset."""
-    hasher, hashed = hashlib.sha256(), 0
+    hasher, hashed, failures = hashlib.sha256(), 0, 0
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
     for index in np.random.RandomState(0).permutation(indices).tolist():
         rdzv.reseed("fingerprint", index)
-        for part in _parts(_sample(dataset, index)):
+        try:
+            sample = dataset[index]
+        except Exception:  # a loader names that sample, or skips it
+            if (failures := failures + 1) == len(indices):  # the fault is in the code, so its traceback helps
+                raise
+            continue
+        for part in _parts(sample):
             hasher.update(part)
             hashed += len(part)
         if hashed > MOST_BYTES:
             break
     return hasher.hexdigest()[:8]
-
-
-def _sample(dataset: Any, index: int) -> Any:
-    try:
-        return dataset[index]
-    except Exception:  # a loader names it, or skips it
-        return None
 
 
 def _parts(sample: Any, depth: int = 0) -> Iterator[bytes]:
