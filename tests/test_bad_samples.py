@@ -56,6 +56,7 @@ def plain_model(without):
     return model
 
 
+@pytest.mark.slow
 def test_each_kind_is_named_once_and_skipped_by_every_node(tmp_path):
     faults = ["+task.unreadable=[141,5]", "+task.missing=[9]", "+task.nan=[77]", "+task.steep=[30]"]
     run = through_faults(
@@ -95,6 +96,7 @@ def test_one_too_many_stops_the_run_though_a_resume_lies_between(train_here):
         train_here(*settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["unreadable", "nan"])
 def test_every_node_stops_at_a_sample_that_is_bad_everywhere(tmp_path, monkeypatch, fault):
     with trainer_run(tmp_path, monkeypatch) as run:
@@ -104,6 +106,7 @@ def test_every_node_stops_at_a_sample_that_is_bad_everywhere(tmp_path, monkeypat
                 node.wait()
 
 
+@pytest.mark.slow
 def test_a_node_whose_own_disk_fails_leaves_and_the_result_is_unchanged(tmp_path, monkeypatch):
     with trainer_run(tmp_path, monkeypatch) as run:
         a, b, c = (TrainerNode(run, name, [*case(Damaged), "trainer.skip_bad_samples=2"]) for name in "abc")

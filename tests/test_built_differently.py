@@ -146,6 +146,7 @@ class WithRestlessBuffers(Regression):
         return nn.Sequential(Restless(), *super().build_model(), nn.BatchNorm1d(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch", [8, 32], ids=["both work", "one has no share"])
 def test_buffers_that_come_and_go_are_the_same_on_every_node_after_each_step(tmp_path, monkeypatch, micro_batch):
     seen, commit = {}, rdzv.Step.commit
@@ -182,6 +183,7 @@ class Unsteady(Regression):
         raise KeyError("typo")
 
 
+@pytest.mark.slow
 def test_an_unsteady_task_ends_as_a_plain_loop_does(tmp_path):
     run, task = through_faults(tmp_path, case(Unsteady)), Unsteady()
     *_, model = plain_loop(task, batches(task.build_data()[0]))

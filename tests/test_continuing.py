@@ -68,6 +68,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_run_continues_from_the_coordinator_through_faults_and_leaves_the_old_one_alone(train_here, tmp_path):
     train_here(*OLD, "trainer.ema=0.7", "output_dir=mac/outputs")
     before = contents(old := Path("mac/outputs/runs/old"))
@@ -77,6 +78,7 @@ def test_a_run_continues_from_the_coordinator_through_faults_and_leaves_the_old_
     assert sum(node.count("Continuing from step 5 of run old") for node in run.nodes.values()) == 1
 
 
+@pytest.mark.slow
 def test_one_node_may_have_the_old_run_and_a_newcomer_needs_it_no_more(train_here, tmp_path, monkeypatch):
     train_here(*OLD, "output_dir=b/outputs")
     with trainer_run(tmp_path, monkeypatch) as run:

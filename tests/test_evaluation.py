@@ -98,6 +98,7 @@ def plain_models():
 PEAKING = ["trainer.eval_every=2", "trainer.monitor=val/score", "trainer.monitor_mode=max"]
 
 
+@pytest.mark.slow
 def test_all_nodes_stop_at_the_same_step_and_keep_the_best_by_any_metric(tmp_path):
     run = through_faults(tmp_path, [*case(Peaking), *PEAKING, "trainer.patience=3", "checkpoint.keep=1"])
     assert_ends_as(run.mac.run_folder, plain_models()[9])
@@ -156,6 +157,7 @@ class Slope(Regression):
         return {"saliency": inputs.grad.norm()}
 
 
+@pytest.mark.slow
 def test_a_task_that_differentiates_its_model_is_evaluated_and_reports(tmp_path):
     run, (training, validation) = through_faults(tmp_path, case(Slope)), Slope().build_data()
     *_, model = plain_loop(Slope(), batches(training))

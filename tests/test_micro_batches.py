@@ -66,6 +66,7 @@ def sizes_of(run, name):
     return run.nodes[name].trainer.task.task.sizes
 
 
+@pytest.mark.slow
 def test_nodes_with_micro_batches_of_4_and_12_end_as_a_plain_loop_does(tmp_path):
     run = through_faults(tmp_path, [*case(Watched), "trainer.micro_batch=4"], second=["trainer.micro_batch=12"])
     assert_ends_as(run.mac.run_folder, plain_model(Regression()))
@@ -73,6 +74,7 @@ def test_nodes_with_micro_batches_of_4_and_12_end_as_a_plain_loop_does(tmp_path)
     assert 4 < max(sizes_of(run, "b") + sizes_of(run, "c") + sizes_of(run, "e")) <= 12
 
 
+@pytest.mark.slow
 def test_a_node_that_runs_out_of_memory_halves_its_micro_batch_and_all_repeat_the_step(tmp_path):
     run = through_faults(tmp_path, case(Watched), second=["+task.room=3", "+task.calls=1"])
     assert_ends_as(run.mac.run_folder, plain_model(Regression()))
@@ -81,6 +83,7 @@ def test_a_node_that_runs_out_of_memory_halves_its_micro_batch_and_all_repeat_th
     assert not run.nodes["a"].count("Out of memory")
 
 
+@pytest.mark.slow
 def test_auto_finds_the_largest_size_that_fits(tmp_path):
     run = through_faults(tmp_path, [*case(Watched), "trainer.micro_batch=auto"], second=["+task.room=11"])
     assert_ends_as(run.mac.run_folder, plain_model(Regression()))
@@ -153,6 +156,7 @@ def paired(dataset):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [Normalised, Squeezing])
 def test_a_model_that_refuses_an_epochs_lone_last_sample_gets_it_with_another(tmp_path, task):
     run = through_faults(tmp_path, [*case(task), "trainer.micro_batch=32"])

@@ -69,6 +69,7 @@ def plain_muon():
     return model
 
 
+@pytest.mark.slow
 def test_ema_groups_and_a_thaw_whose_step_is_repeated_through_faults(tmp_path):
     folder = through_faults(tmp_path, [*SMALL, *EMA_AND_GROUPS], kill_at=6, stop_at=9).mac.run_folder
     average, losses, norms = plain_ema_and_groups()
@@ -79,6 +80,7 @@ def test_ema_groups_and_a_thaw_whose_step_is_repeated_through_faults(tmp_path):
     assert values(folder, "train/lr/biases") == values(folder, "train/lr") == pytest.approx([0.002] * 12)
 
 
+@pytest.mark.slow
 def test_a_schedule_free_optimizer_evaluates_and_exports_its_own_weights_through_faults(tmp_path):
     folder, model = through_faults(tmp_path, [*SMALL, *FREE]).mac.run_folder, plain_schedule_free()
     assert_ends_as(folder, model)
@@ -91,6 +93,7 @@ def test_saves_and_evaluations_change_no_bit_of_a_schedule_free_run(train_here):
     torch.testing.assert_close(newest(RUN)[1], load_file(rdzv.fetch_weights("calm")), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_muon_through_faults(tmp_path):
     assert_ends_as(through_faults(tmp_path, [*SMALL, "optimizer=muon"]).mac.run_folder, plain_muon())
 

@@ -30,6 +30,7 @@ class Unvalidated(Regression):
         return super().build_data()[0], None
 
 
+@pytest.mark.slow
 def test_one_cycle_takes_the_runs_length_and_each_groups_rate_through_faults(tmp_path):
     head = "+optimizer.parameter_groups.head={params:'2',lr:0.03}"
     run = through_faults(tmp_path, [*choose("one_cycle"), head])
@@ -57,6 +58,7 @@ def plain_plateau(mode):
 PLATEAU = [*choose("plateau"), "schedule.patience=1", "trainer.eval_every=2", "trainer.monitor_mode=max"]
 
 
+@pytest.mark.slow
 def test_a_plateau_follows_the_monitor_through_faults(tmp_path):
     assert_ends_as(through_faults(tmp_path, PLATEAU, kill_at=6, stop_at=9).mac.run_folder, plain_plateau("max"))
 

@@ -17,6 +17,7 @@ class OnlyATable(Lookups):
         return super().build_model()[0]
 
 
+@pytest.mark.slow
 def test_sparse_adam_for_a_table_and_adamw_for_the_rest_through_faults(tmp_path):
     folder = through_faults(tmp_path, [*case(Lookups), "optimizer=adamw_sparse"]).mac.run_folder
     model = first_model(task := Lookups())
@@ -27,6 +28,7 @@ def test_sparse_adam_for_a_table_and_adamw_for_the_rest_through_faults(tmp_path)
     assert values(folder, "train/grad_norm") == pytest.approx(norms)
 
 
+@pytest.mark.slow
 def test_sparse_rows_travel_exactly_even_where_the_rest_is_compressed(tmp_path):
     """One of the two workers has no sample."""
     run = through_faults(tmp_path, [*case(OnlyATable), *SPARSE_ADAM, "sync=half", "trainer.micro_batch=32"])
@@ -35,6 +37,7 @@ def test_sparse_rows_travel_exactly_even_where_the_rest_is_compressed(tmp_path):
     assert_ends_as(run.mac.run_folder, model)
 
 
+@pytest.mark.slow
 def test_under_diloco_each_worker_trains_its_own_rows(tmp_path):
     run = through_faults(tmp_path, [*case(OnlyATable), *SPARSE_ADAM, "sync=diloco", "sync.warmup_steps=1"])
     moved = (newest(run.mac.run_folder)[1]["weight"] != first_model(OnlyATable()).weight).any(1)

@@ -89,6 +89,7 @@ def plain_model():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Rows", "Resumable"])
 def test_a_stream_ends_as_a_plain_loop_does_and_one_with_a_state_is_not_replayed(tmp_path, kind):
     run = through_faults(tmp_path, [*case(Streamed), f"+task.kind={kind}"], stop_at=9)
@@ -183,6 +184,7 @@ def test_a_stream_with_a_length_has_epochs(monkeypatch):
     assert make_trainer([*case(Streamed), "trainer.steps=null", "trainer.epochs=2"]).setup.steps == 10
 
 
+@pytest.mark.slow
 def test_a_pc_whose_stream_ends_sooner_is_found_out(tmp_path, monkeypatch):
     with trainer_run(tmp_path, monkeypatch) as run:
         nodes = [TrainerNode(run, name, case(Streamed)) for name in "ab"]
