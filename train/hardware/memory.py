@@ -49,7 +49,7 @@ def explaining_out_of_memory(config: Config, holds_batches: bool) -> Iterator[No
         if not is_out_of_memory(error):
             raise
         trainer = config.trainer
-        is_fixed = config.parallel.mode != "data" and trainer.micro_batch != "auto"  # else it has been halved already
+        is_fixed = config.parallel.mode != "data"  # else it has been halved already
         micro_batch = min(int(trainer.micro_batch), trainer.global_batch) if is_fixed else 1
         if holds_batches and micro_batch > 1:
             advice = (

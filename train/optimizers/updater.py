@@ -1,7 +1,7 @@
 """One update of the weights: the schedule, the clipping, the optimizer's step and the moving average."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -60,15 +60,17 @@ class Updater:
 
     def clip(self, max_norm: float | None) -> Callable[[], float]:
         """The function gives the gradients' norm from before."""
-        parameters = [
-            each for group in self.optimizer.param_groups for each in group["params"] if each.grad is not None
-        ]
-        gradients = [each.grad.coalesce().values() if each.grad.is_sparse else each.grad for each in parameters]
-        norm = torch.nn.utils.get_total_norm(gradients)
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        norm = gradient_norm(parameters)
         read_norm = _start_reading(norm)
         if max_norm is not None:
             torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return read_norm
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    return nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
 
 
 def _start_reading(number: Tensor) -> Callable[[], float]:

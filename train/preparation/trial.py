@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from train.hardware.memory import is_out_of_memory
+from train.optimizers.updater import gradient_norm
 from train.preparation.run_setup import RunSetup
 
 
@@ -52,9 +53,7 @@ class Trial:
                     return not loss.isnan()
                 if loss.requires_grad:
                     loss.backward()
-                gradients = [each.grad for each in self._model.parameters() if each.grad is not None]
-                values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-                return bool(loss.isfinite() and nn.utils.get_total_norm(values).isfinite())
+                return bool(loss.isfinite() and gradient_norm(self._model.parameters()).isfinite())
         except Exception:  # that shows nothing about NaN, which is what the user has to hear of
             return True
 
