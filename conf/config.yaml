@@ -36,6 +36,7 @@ trainer:
   skip_bad_samples: 0  # so many unreadable or NaN samples are named and left out
   init_from: null  # a run, or a .safetensors file, whose weights this run starts from
   continue_from: null  # a run whose weights and optimizer state this run starts from
+  standby: auto  # PCs that would slow the run down wait as spares; off: every PC trains
   device: auto  # or cpu, cuda, cuda:N, mps
   precision: auto  # or bf16, fp16, fp32, fp64
   tf32: true  # faster, slightly rounder fp32 products on RTX 30-series GPUs and later

@@ -39,6 +39,11 @@ def _count_or_auto(value: Any) -> Any:
     return value
 
 
+def _off_if_false(value: Any) -> Any:
+    """YAML reads a bare `off` as false."""
+    return "off" if value is False else value
+
+
 def _of_validation(metric: str) -> str:
     if metric.startswith("train/"):
         raise ValueError("only a validation metric, such as val/loss, can be monitored")
@@ -61,6 +66,7 @@ class TrainerConfig(Section):
     skip_bad_samples: Annotated[int, Field(ge=0)] = 0
     init_from: Name | None = None
     continue_from: Name | None = None
+    standby: Annotated[Literal["auto", "off"], BeforeValidator(_off_if_false)] = "auto"
     tf32: bool = True
     compile: bool = False
     loader_workers: Annotated[int, Field(ge=0)] | None

@@ -1,5 +1,6 @@
 """What a loader does whatever its samples come from: take this worker's share, and leave out bad samples."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Loading:
     bad_samples: BadSamples
     on_progress: Callable[[], None] = lambda: None
     pieces: int | None = None  # how many of the shared pieces were this worker's, if those are not its micro-batches
+    missed_seconds: float = 0.0  # spent on loading what the loader processes usually fetch ahead
     stream_place: str = ""  # where the step ends in a stream, which must be the same on all workers
     find_nan_samples: Callable[[], bool] = lambda: False  # adds them to `bad_samples`, and tells if there were any
     try_samples: Callable[[Collection[str]], None] = lambda names: None  # adds those that are bad here too
@@ -45,6 +47,7 @@ class StepInfo(Protocol):
 class BaseLoader(ABC):
     _lengths: Sequence[int] | None = None
     _kind = "training"
+    _workers = 0  # processes that fetch ahead
     _indices_are_stable = True  # whether an index means the same sample in every epoch
 
     def __init__(
@@ -116,7 +119,10 @@ class BaseLoader(ABC):
         loading.find_nan_samples = partial(self._find_nan_samples, batch, pieces, loading)
         loading.try_samples = partial(self._try_samples, batch, loading)
         for index, piece in enumerate(pieces, numbers.start):
-            loaded = self._load(piece, loading.bad_samples, self._fetched((number, index), piece, share))
+            fetched, started = self._fetched((number, index), piece, share), time.perf_counter()
+            loaded = self._load(piece, loading.bad_samples, fetched)
+            if self._workers and not fetched:
+                loading.missed_seconds += time.perf_counter() - started
             # Among workers with shares, the step decides. Here, each worker that there is meets the same sample.
             if loading.bad_samples.found and share == Share() and loading.bad_samples.are_too_many():
                 raise loading.bad_samples.error()

@@ -9,11 +9,12 @@ from rdzv.formats.snapshot import Stateful
 from rdzv.group.base import Group
 from rdzv.sync import powersgd
 from rdzv.sync.base import Exchange
-from rdzv.sync.buckets import Buckets, full_width, half_width
+from rdzv.sync.buckets import Buckets, WireType, full_width, half_width
 from rdzv.sync.diloco import Rounds
 from rdzv.sync.settings import Sync
 from rdzv.sync.sparse import WithSparse
 from rdzv.sync.summing import Summing
+from rdzv.sync.traffic import Traffic
 
 Parameters = Mapping[nn.Parameter, str]
 
@@ -54,6 +55,12 @@ class Mode:
             self._buckets = None  # free the old buffers before the new ones are allocated
             self._buckets = group, layout, Buckets(group, parameters, self.wire_type, self.settings.bucket_mb * 1e6)
         return Summing(parameters, factor, self._buckets[2])
+
+    def traffic(self, step: int) -> Traffic:
+        return Traffic(self._trainable_bytes(self.wire_type), overlaps_backward=True)
+
+    def _trainable_bytes(self, wire_type: WireType) -> int:
+        return sum(each.numel() * wire_type(each.dtype).itemsize for each in self._parameters if each.requires_grad)
 
     @cached_property
     def compression_costs(self) -> powersgd.Costs:
@@ -99,6 +106,11 @@ class PowerSGD(_WarmedUp):
         self._buckets = None
         return powersgd.PowerSGD(parameters, factor, group, self._memory, step)
 
+    def traffic(self, step: int) -> Traffic:
+        if self.is_warming_up(step):
+            return super().traffic(step)
+        return Traffic(self._trainable_bytes(full_width) * self.compression_costs.sent_fraction, round_trips=2)
+
 
 class DiLoCo(_WarmedUp):
     trains_copies = True
@@ -112,6 +124,11 @@ class DiLoCo(_WarmedUp):
             return super().exchange(group, parameters, factor, step)
         self._buckets = None
         return Exchange(parameters, factor)
+
+    def traffic(self, step: int) -> Traffic:
+        if self.is_warming_up(step):
+            return super().traffic(step)
+        return Traffic(self._trainable_bytes(half_width) / self.settings.every)
 
     def committed(self, own_weight: float, step: int) -> None:
         if not self.is_warming_up(step):

@@ -67,6 +67,9 @@ class Settings:
     sync: Sync = field(default_factory=Sync)
     """How the workers combine their work."""
 
+    standby: Literal["auto", "off"] = "auto"
+    """With "auto", a Replica's nodes that would slow the run down wait as spares. "off" on any node uses them all."""
+
     sweep: SweepJob | None = None
 
     reloaded_weights: Collection[str] = ()
@@ -97,6 +100,8 @@ class Settings:
                 raise RdzvError(f"Settings.{name} is {value}, but must be at least 1.")
         if self.monitor_mode not in ("min", "max"):
             raise RdzvError(f'Settings.monitor_mode is {self.monitor_mode!r}, but must be "min" or "max".')
+        if self.standby not in ("auto", "off"):
+            raise RdzvError(f'Settings.standby is {self.standby!r}, but must be "auto" or "off".')
         for key, value in self.weights_metadata.items():
             if not (isinstance(key, str) and isinstance(value, str)):
                 raise RdzvError(f"weights_metadata holds only texts, but has {key!r}: {value!r}. Use json.dumps.")

@@ -35,9 +35,8 @@ class ThreadRun:
         monkeypatch.setattr(watchdog, "os", SimpleNamespace(getpid=int, _exit=_end_this_node))
         links.install(monkeypatch, self._node_at_port)
         self.folder, self.nnodes = folder, nnodes
-        self.settings = rdzv.Settings(
-            **{"steps": 10**6, "evaluate_every": workload.EVALUATE_EVERY, "checkpoint_every_seconds": 86400} | settings
-        )
+        usual = {"steps": 10**6, "evaluate_every": workload.EVALUATE_EVERY, "checkpoint_every_seconds": 86400}
+        self.settings = rdzv.Settings(**usual | {"standby": "off"} | settings)
         self.mac = SimpleNamespace(folder=folder / "mac", run_folder=folder / "mac/outputs/runs/it")
         self.etcd = MemoryEtcdServer()
         self.hub = ThreadHub(self.mac.folder / "outputs") if has_hub else None

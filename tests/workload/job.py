@@ -41,6 +41,7 @@ class Job:
     eval_every: int = 25
     portable: bool = False
     sync: str = "exact"
+    standby: str = "off"  # a model this small is fastest on one node
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -62,6 +63,7 @@ class Job:
             f"trainer.micro_batch={self.micro_batch}",
             f"trainer.eval_every={self.eval_every}",
             NO_TIMED_SAVES,
+            f"trainer.standby={self.standby}",
             f"sync={self.sync}",
             *SYNC_SETTINGS.get(self.sync, []),
             *["+task.portable=true"] * self.portable,

@@ -40,6 +40,7 @@ def run_settings(
         skip_bad_samples=trainer.skip_bad_samples,
         loss_scaling=setup.hardware.precision == "fp16",
         sync=rdzv.Sync(**config.sync.model_dump(exclude_none=True)),
+        standby=trainer.standby,
         sweep=present_job(),
         weights_metadata=setup.task.weights_metadata(),
         continue_from=trainer.continue_from,

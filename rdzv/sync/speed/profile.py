@@ -18,6 +18,10 @@ class Spent(NamedTuple):
     ahead: float = 0.0  # how long it had been sending by the time that it began to wait
     merge: float = 0.0  # the last merge of weights, spread over the steps between two merges
 
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.packing + self.exchange + self.merge
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -32,7 +36,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
-        return fmean(each.compute + each.packing + each.exchange + each.merge for step in self.steps for each in step)
+        return fmean(each.seconds for step in self.steps for each in step)
 
     @property
     def last_to_arrive(self) -> Spent:

@@ -113,4 +113,4 @@ class _Window:
 
     def add(self, spent: Sequence[Spent]) -> None:
         self.steps.append(spent)
-        self.seconds += spent[0].compute + spent[0].packing + spent[0].exchange + spent[0].merge
+        self.seconds += spent[0].seconds

@@ -16,6 +16,8 @@ class StepTimer:
     """For each step: `begin`, `computed`, `heard` and, once the weights are updated, `end`."""
 
     def __init__(self, mode: Mode, log: Callable[[str, float], None], micro_batch: int | str | None) -> None:
+        self.on_step: Callable[[Pace, int, float], None] = lambda pace, pieces, seconds: None
+        """Hears of each training step: this worker's pace, the pieces of the whole batch, and the step's seconds."""
         self._micro_batch = micro_batch
         self._mode = mode
         self._log = log
@@ -60,6 +62,7 @@ class StepTimer:
         if not self._is_evaluation:
             paces, pieces, lasts = zip(*timings, strict=True)
             self._balance.observe([Pace(*pace) for pace in paces], sum(pieces))
+            self._pieces = sum(pieces)
             if self._reporter and all(lasts):
                 self._reporter.add(step - 1, [Spent(*last) for last in lasts], self._balance.latest)
 
@@ -73,6 +76,7 @@ class StepTimer:
             self._stopwatch.updated(update)
             self._stopwatch.idled(0 if spent.pieces else spent.exchange + update)
             self._last = spent._replace(compute=spent.compute + update, merge=self._merge_seconds)
+            self.on_step(self._stopwatch.pace, self._pieces, self._last.seconds)
 
     def merged(self) -> None:
         self._merge_seconds = self._lap() / self._mode.settings.every
