@@ -4,12 +4,14 @@ import copy
 import math
 import traceback
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from rdzv.base.errors import RdzvError
 from rdzv.data.pieces import Piece
-from rdzv.data.seeds import reseed
+from rdzv.data.reading import SampleReader
 
 OTHERS_COMPARED = 7
 
@@ -21,32 +23,35 @@ class Loaded(NamedTuple):
     unreadable: dict[int, str]  # by index, why it was left out
 
 
-@dataclass(frozen=True)
 class Collator:
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    weigh: Callable[[Any], float | None] | None
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any], weigh: Callable[[Any], float | None] | None
+    ) -> None:
+        is_default = collate is default_collate and weigh is None
+        self._reader = SampleReader(dataset, seeds_last=not is_default)
+        self._table = dataset if is_default and _is_plain_table(dataset) else None
+        self.collate = collate
+        self.weigh = weigh
 
     def __getitem__(self, piece: Piece) -> Loaded:
         return self.load(piece)
 
     def load(self, piece: Piece, without: Collection[int] = ()) -> Loaded:
-        samples, unreadable = [], {}
-        for position, index in zip(piece.positions, piece.indices, strict=True):
-            if index not in without:
-                reseed(*piece.place, position)  # so that augmentation is the same on whichever machine does it
-                try:
-                    samples.append(self.dataset[index])
-                except Exception as error:
-                    unreadable[index] = _reason(error)
-        if unreadable:  # again, so that `collate` draws what it will once they are known
-            return self._load_without(piece, without, unreadable)
+        positions, indices = piece.positions, piece.indices
+        if without:
+            positions = [position for position, index in zip(positions, indices, strict=True) if index not in without]
+            indices = [index for index in indices if index not in without]
+        if self._table is not None and indices:
+            rows = torch.tensor(indices, device="cpu")
+            return Loaded([each[rows] for each in self._table.tensors], float(len(indices)), len(indices), {})
+        samples, errors = self._reader.read(piece.place, positions, indices)
+        if errors:  # again, so that `collate` draws what it will once they are known
+            return self._load_without(piece, without, {index: _reason(error) for index, error in errors.items()})
         if not samples:
             return Loaded(None, 0.0, 0, {})
         try:
             batch = self.collate(samples)
         except Exception:
-            indices = [index for index in piece.indices if index not in without]
             reasons = {indices[number]: why for number, why in self._misfits(samples).items()}
             if not reasons or len(reasons) == len(samples) > 2:  # then the fault is in the code
                 raise
@@ -82,6 +87,14 @@ class Collator:
         if not 0 <= weight < math.inf:
             raise RdzvError(f"batch_weight gave {weight}. It must count what the loss is a mean over, so 0 or more.")
         return weight
+
+
+def _is_plain_table(dataset: Any) -> bool:
+    """Then one indexing for each tensor gives the batch that reading and stacking its samples would."""
+    return type(dataset) is TensorDataset and all(
+        type(each) is torch.Tensor and each.is_cpu and each.layout == torch.strided and each.is_contiguous()
+        for each in dataset.tensors
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -11,12 +11,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def move_batch(batch: Any, device: torch.device, float_dtype: torch.dtype | None = None) -> Any:
-    move = partial(move_batch, device=device, float_dtype=float_dtype)
     if isinstance(batch, torch.Tensor):
         dtype = float_dtype if batch.is_floating_point() else None
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
             return batch.pin_memory().to(device, dtype, non_blocking=True)  # from unpinned memory, the copy would wait
         return batch.to(device, dtype)
+    move = partial(move_batch, device=device, float_dtype=float_dtype)
     if isinstance(batch, PackedSequence):
         data, sizes, *orders = batch
         return PackedSequence(move(data), sizes, *map(move, orders))  # sizes must stay on the CPU

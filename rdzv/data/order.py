@@ -52,7 +52,7 @@ class Order:
         """The micro-batches of a step, which counts from 1."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         place = (self.seed, "validation", 0) if self.is_validation else (self.seed, "train", epoch)
-        order = np.arange(self.samples) if self.is_validation else _shuffled(self.samples, derive(*place))
+        order = np.arange(self.samples) if self.is_validation else _shuffled(self.samples, place)
         start = index * self.global_batch
         end = start + self.samples_in(step)
         indices = order[start:end].tolist()
@@ -62,6 +62,6 @@ class Order:
 
 
 @lru_cache(maxsize=2)
-def _shuffled(samples: int, seed: int) -> npt.NDArray[np.int64]:
+def _shuffled(samples: int, place: tuple[int, str, int]) -> npt.NDArray[np.int64]:
     # Of NumPy's generators, only RandomState promises the same numbers in every version.
-    return np.random.RandomState(seed).permutation(samples)
+    return np.random.RandomState(derive(*place)).permutation(samples)

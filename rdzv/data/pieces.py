@@ -39,6 +39,8 @@ class Piece:
 
 def cut(batch: Piece, size: int, lengths: Sequence[int] | None = None) -> list[Piece]:
     """Stored runs depend on these cuts, as each micro-batch seeds its dropout from its first position."""
+    if 0 < len(batch) <= size:
+        return [batch]
     starts = list(range(0, len(batch), size))
     if size > 1 and len(starts) > 1 and starts[-1] == len(batch) - 1:
         starts.pop()  # BatchNorm refuses a single sample, so that one joins the micro-batch before

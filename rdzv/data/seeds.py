@@ -15,9 +15,13 @@ def derive(*place: int | str) -> int:
 def reseed(*place: int | str, device: torch.device | None = None) -> None:
     """Seed `torch`, `random` and `numpy.random` from `place`, such as `(seed, "update", step)`. Also seed `device`."""
     seed = derive(*place)
+    seed_host(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+def seed_host(seed: int) -> None:
     # torch.manual_seed visits every kind of device, which is too slow to do for each sample.
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    if device is not None and device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)

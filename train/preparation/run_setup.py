@@ -12,7 +12,7 @@ import rdzv
 from train.config import Config, TrainerConfig
 from train.hardware.devices import Hardware
 from train.targets import build, require
-from train.task import CheckedTask, is_stream
+from train.task import CheckedTask, Hooks, is_stream
 
 AnyLoader = rdzv.Loader | rdzv.StreamLoader
 
@@ -78,12 +78,10 @@ class RunSetup:
 
     @property
     def _loading(self) -> dict[str, Any]:
-        return {
-            "collate": self.task.collate,
-            "batch_weight": self.task.batch_weight,
-            "device": self.hardware.device,
-            "float_dtype": self.hardware.float_dtype,
-        }
+        """A loader is faster with its own defaults than with hooks that do the same."""
+        hooks = {name: getattr(self.task, name) for name in ("collate", "batch_weight")}
+        own = {name: hook for name, hook in hooks.items() if hook is not getattr(Hooks, name)}
+        return {**own, "device": self.hardware.device, "float_dtype": self.hardware.float_dtype}
 
 
 def _warn_of_wrong_direction(trainer: TrainerConfig) -> None:
