@@ -17,6 +17,7 @@ from rdzv.base.timeouts import timeouts
 from rdzv.formats.metrics import MOST_IN_A_BATCH, Batch, Point, Value, local_clock, stamped
 
 PORTION_CHARACTERS = 1 << 20
+NUMBER_CHARACTERS = 70  # the most that a point with a number takes, besides its tag
 
 
 class MetricsOutbox:
@@ -48,7 +49,9 @@ class MetricsOutbox:
 
     def add(self, tag: str, step: int, value: Value) -> None:
         self._reached = step
-        self.adopt([(tag, step, value, time.time())])
+        with self._lock:
+            self._points.append((tag, step, value, time.time()))
+            self._has_trained = True
 
     def adopt(self, points: list[Point]) -> None:
         with self._lock:
@@ -135,7 +138,7 @@ def _in_portions(items: Sequence[Any]) -> Iterator[list[Any]]:
     portion: list[Any] = []
     size = 0
     for item in items:
-        own_size = len(str(item))
+        own_size = NUMBER_CHARACTERS + len(item[0]) if _is_number(item) else len(str(item))
         if portion and (len(portion) == MOST_IN_A_BATCH or size + own_size > PORTION_CHARACTERS):
             yield portion
             portion, size = [], 0
@@ -143,6 +146,10 @@ def _in_portions(items: Sequence[Any]) -> Iterator[list[Any]]:
         size += own_size
     if portion:
         yield portion
+
+
+def _is_number(item: Any) -> bool:
+    return isinstance(item, tuple) and isinstance(item[2], float)
 
 
 def _leftovers(folder: Path) -> list[tuple[Path, str]]:

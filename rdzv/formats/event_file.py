@@ -4,7 +4,6 @@ Every worker reports every step, and steps are run again after a resume, so the 
 When a report cannot be appended (it fills a gap, or the recipe has changed), the file is replaced by a new one.
 """
 
-import io
 import struct
 import time
 from array import array
@@ -18,16 +17,15 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rdzv.base.console import plain_name
 from rdzv.base.files import replacing
 from rdzv.formats.audio import decode_audio
+from rdzv.formats.event_frames import HEAD_BYTES, TAIL_BYTES, framed
 from rdzv.formats.images import decode_image
-from rdzv.formats.metrics import HPARAMS, Batch, Point
+from rdzv.formats.metrics import HPARAMS, Batch, Point, Value
 
 _PREFIX = "events.out.tfevents."
-_HEAD_BYTES, _TAIL_BYTES = 12, 4  # around each event: its length and two checksums
 
 _Record = tuple[int, str, bytes]  # step, tag, the framed event
 
@@ -49,14 +47,14 @@ class EventFile:
             if self._path is None or self._path.suffix != f".{batch.recipe}":
                 if self._path is None or not batch.is_leftover:
                     kept = [record for record in self._records() if _comes_before(record, points[0])]
-                    self._replace([*kept, *map(_record, points)], batch.recipe)
+                    self._replace([*kept, *_as_records(points)], batch.recipe)
                 return
-            points = [point for point in points if not self._has(*point[:2])]
-            if any(self._steps[tag] and step < self._steps[tag][-1] for tag, step, *_ in points):
-                self._replace([*self._records(), *map(_record, points)], batch.recipe)
+            last = {tag: steps[-1] for tag, steps in self._steps.items() if steps}
+            points = [point for point in points if point[1] > last.get(point[0], -1) or not self._has(*point[:2])]
+            if any(step < last.get(tag, -1) for tag, step, _, _ in points):
+                self._replace([*self._records(), *_as_records(points)], batch.recipe)
             else:
-                with self._path.open("ab") as file:
-                    file.write(b"".join(_record(point)[2] for point in points))
+                self._append(self._path, points)
 
     def numbers(self) -> dict[str, list[tuple[int, float]]]:
         """Each curve's steps and values."""
@@ -64,8 +62,8 @@ class EventFile:
         if self._folder.exists():
             with FileLock(self._folder / ".lock"):
                 self._catch_up()
-                for step, tag, framed in self._records():
-                    value = event_pb2.Event.FromString(framed[_HEAD_BYTES:-_TAIL_BYTES]).summary.value[0]
+                for step, tag, frame in self._records():
+                    value = event_pb2.Event.FromString(frame[HEAD_BYTES:-TAIL_BYTES]).summary.value[0]
                     if value.HasField("simple_value"):
                         curves[tag].append((step, value.simple_value))
         return curves
@@ -100,11 +98,11 @@ class EventFile:
         with self._path.open("r+b") as file:
             file.seek(offset)
             size = self._path.stat().st_size
-            while len(head := file.read(_HEAD_BYTES)) == _HEAD_BYTES:
+            while len(head := file.read(HEAD_BYTES)) == HEAD_BYTES:
                 length = struct.unpack_from("<Q", head)[0]
-                if length == 0 or offset + _HEAD_BYTES + length + _TAIL_BYTES > size:
+                if length == 0 or offset + HEAD_BYTES + length + TAIL_BYTES > size:
                     break
-                body = file.read(length + _TAIL_BYTES)
+                body = file.read(length + TAIL_BYTES)
                 event = event_pb2.Event.FromString(body[:length])
                 for value in event.summary.value:
                     yield event.step, value.tag, head + body
@@ -113,14 +111,21 @@ class EventFile:
                 file.truncate(offset)
         self._known_bytes = offset
 
+    def _append(self, path: Path, points: list[Point]) -> None:
+        with path.open("ab") as file:
+            written = file.write(b"".join(framed(_events(points))))
+        self._known_bytes += written
+        for tag, step, _, _ in points:
+            self._steps[tag].append(step)
+
     def _replace(self, records: Iterable[_Record], recipe: str) -> None:
         # TensorBoard moves on to the file whose name sorts last, and START makes it forget what it had.
         number = int(self._path.name.split(".")[3]) + 1 if self._path else 0
         path = self._folder / f"{_PREFIX}{max(number, int(time.time())):010d}.rdzv.{recipe}"
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        version = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
+        start = event_pb2.Event(wall_time=time.time(), step=0, session_log={"status": event_pb2.SessionLog.START})
         with replacing(path) as scratch, scratch.open("wb") as file:
-            file.write(_framed(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")))
-            file.write(_framed(event_pb2.Event(wall_time=time.time(), step=0, session_log=start)))
+            file.writelines(framed([version.SerializeToString(), start.SerializeToString()]))
             file.writelines(record[2] for record in sorted(records))
         self._catch_up()
 
@@ -130,8 +135,25 @@ def _comes_before(record: _Record, point: Point) -> bool:
     return (record[0], record[1].startswith("val/")) < (point[1], point[0].startswith("val/"))
 
 
-def _record(point: Point) -> _Record:
-    tag, step, value, wall_time = point
+def _as_records(points: list[Point]) -> list[_Record]:
+    return [(step, tag, frame) for (tag, step, _, _), frame in zip(points, framed(_events(points)), strict=True)]
+
+
+def _events(points: list[Point]) -> list[bytes]:
+    events, event = [], event_pb2.Event()  # filled again for each number, as making one takes far longer
+    number = event.summary.value.add()
+    for tag, step, value, wall_time in points:
+        if isinstance(value, str | dict) or tag == HPARAMS:
+            events.append(
+                event_pb2.Event(wall_time=wall_time, step=step, summary=_summary(tag, value)).SerializeToString()
+            )
+        else:
+            event.wall_time, event.step, number.tag, number.simple_value = wall_time, step, tag, value
+            events.append(event.SerializeToString())
+    return events
+
+
+def _summary(tag: str, value: Value) -> summary_pb2.Summary:
     summary = summary_pb2.Summary()
     if tag == HPARAMS:
         summary = _hparams(str(value))
@@ -140,11 +162,9 @@ def _record(point: Point) -> _Record:
         block = "".join(f"    {line}\n" for line in value.splitlines())
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[block.encode(errors="replace")])
         summary.value.add(tag=tag, tensor=tensor).metadata.plugin_data.plugin_name = "text"
-    elif isinstance(value, dict):
-        summary.value.add(tag=tag, **_rich(value))
     else:
-        summary.value.add(tag=tag, simple_value=value)
-    return step, tag, _framed(event_pb2.Event(wall_time=wall_time, step=step, summary=summary))
+        summary.value.add(tag=tag, **_rich(value))
+    return summary
 
 
 def _rich(value: Any) -> dict[str, Any]:
@@ -165,9 +185,3 @@ def _hparams(text: str) -> summary_pb2.Summary:
     return hparams_pb(
         {plain_name(key): plain_name(value) if isinstance(value, str) else value for key, value in settings.items()}
     )
-
-
-def _framed(event: event_pb2.Event) -> bytes:
-    buffer = io.BytesIO()
-    RecordWriter(buffer).write(event.SerializeToString())
-    return buffer.getvalue()

@@ -17,8 +17,8 @@ LONGEST_TEXT = 200_000
 
 
 def as_value(value: Any) -> Value:
-    if type(value) is float:  # as at every step; the check for a protocol below is slow
-        return value
+    if type(value) in (float, int):  # as at every step; the check for a protocol below is slow
+        return float(value)
     if isinstance(value, str):
         return value[:LONGEST_TEXT].encode(errors="replace").decode()
     if isinstance(value, SupportsFloat) and math.prod(getattr(value, "shape", ())) == 1:
