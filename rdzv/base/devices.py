@@ -101,11 +101,25 @@ def _cap_memory(device: torch.device) -> None:
 
 
 def read_numbers(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    """The values of tensors with no dimension. It waits for a device once for each type, not for each tensor."""
+    """The values of tensors of one element. It waits for a device once for each type, not for each tensor."""
+    if len(tensors) == 1 or all(tensor.is_cpu for tensor in tensors):
+        return [tensor.item() for tensor in tensors]
     alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         alike[tensor.device, tensor.dtype].append(index)
     values: dict[int, Any] = {}
     for indices in alike.values():
-        values.update(zip(indices, torch.stack([tensors[index] for index in indices]).cpu().tolist(), strict=True))
+        stacked = torch.stack([tensors[index].reshape(()) for index in indices])
+        values.update(zip(indices, stacked.cpu().tolist(), strict=True))
     return [values[index] for index in range(len(tensors))]
+
+
+def copy_tensors(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """As `copy_` for each pair, but a GPU runs one kernel for each type, not for each tensor."""
+    alike: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+    for target, source in zip(targets, sources, strict=True):
+        some_targets, some_sources = alike[target.dtype, source.dtype, type(source), source.device]
+        some_targets.append(target)
+        some_sources.append(source)
+    for some_targets, some_sources in alike.values():
+        torch._foreach_copy_(some_targets, some_sources)

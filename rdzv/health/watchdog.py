@@ -58,6 +58,8 @@ class Watchdog:
         """One piece of the present work is done, which teaches how long such pieces take."""
         if work := self._work:
             if work in self.history:
+                if not self._pulse.seconds and self.history[work].longest is not None:
+                    return  # it took less than a tick, so there is nothing to learn or to reset
                 self._learn_longest(work)
             else:
                 self.history[work] = Durations(self._pulse.seconds, self._longest_in_first_time.pop(work, None))

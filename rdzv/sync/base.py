@@ -44,13 +44,22 @@ class Exchange:
     def finish(self, totals: Totals) -> None:
         """Set each gradient to the mean."""
         if gradients := [each for each in self.gradients() if each is not None]:
-            torch._foreach_mul_(gradients, self.factor / totals.own_weight)
+            _multiply(gradients, self.factor / totals.own_weight)
+
+
+def _multiply(tensors: list[torch.Tensor], factor: float) -> None:
+    if all(each.is_cpu and each.dtype == torch.float32 for each in tensors):
+        # Given a number, torch would make this tensor anew for each of the others.
+        torch._foreach_mul_(tensors, torch.scalar_tensor(factor, dtype=torch.float32, device="cpu"))
+    else:
+        torch._foreach_mul_(tensors, factor)
 
 
 def dense_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
-    if parameter.grad is not None and parameter.grad.layout != torch.strided:
-        parameter.grad = parameter.grad.to_dense()
-    return parameter.grad
+    gradient = parameter.grad
+    if gradient is not None and gradient.layout != torch.strided:
+        gradient = parameter.grad = gradient.to_dense()
+    return gradient
 
 
 def gradient_to_fill(parameter: nn.Parameter) -> torch.Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from rdzv.base.devices import copy_tensors
 from rdzv.group.base import Group
 
 WireType = Callable[[torch.dtype], torch.dtype]
@@ -49,11 +50,10 @@ class Buckets:
 
     @torch.no_grad()
     def start_sum(self, bucket: Bucket, tensor_at: Callable[[int], torch.Tensor | None], factor: float = 1) -> None:
-        for index in bucket.indices:
-            if (tensor := tensor_at(index)) is None:
-                self.slots[index].zero_()
-            else:
-                self.slots[index].copy_(tensor)
+        given = {index: tensor for index in bucket.indices if (tensor := tensor_at(index)) is not None}
+        if len(given) < len(bucket.indices):
+            bucket.flat.zero_()
+        copy_tensors([self.slots[index] for index in given], list(given.values()))
         if factor != 1:
             bucket.flat.mul_(factor)
         self._group.start_sum(torch.view_as_real(bucket.flat) if bucket.flat.is_complex() else bucket.flat)

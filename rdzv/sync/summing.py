@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from rdzv.base.devices import copy_tensors
 from rdzv.sync.base import Exchange, Totals, dense_gradient, gradient_to_fill
 from rdzv.sync.buckets import Buckets
 
@@ -32,13 +33,16 @@ class Summing(Exchange):
 
     @torch.no_grad()
     def finish(self, totals: Totals) -> None:
-        for index, parameter in enumerate(self.parameters):
-            if totals.used[index]:
-                gradient, total = gradient_to_fill(parameter), self._buckets.slots[index]
-                if gradient.device != total.device or total.itemsize < gradient.itemsize:
-                    gradient.copy_(total).div_(totals.weight)
-                else:
-                    torch.div(total, totals.weight, out=gradient)
+        for bucket in self._buckets.buckets:
+            used = [index for index in bucket.indices if totals.used[index]]
+            gradients = [gradient_to_fill(self.parameters[index]) for index in used]
+            sums = [self._buckets.slots[index] for index in used]
+            if any(each.itemsize > bucket.flat.itemsize for each in gradients):  # the wider type rounds less
+                copy_tensors(gradients, sums)
+                torch._foreach_div_(gradients, totals.weight)
+            else:
+                bucket.flat.div_(totals.weight)
+                copy_tensors(gradients, sums)
 
     def _on_gradient(self, index: int, _: torch.Tensor) -> None:
         # A shared parameter under reentrant checkpointing gets its gradient in several parts.

@@ -38,7 +38,7 @@ class Tally:
             elif not isinstance(value, torch.Tensor):
                 self._count(name, _as_number(name, value), weight)
             elif value.numel() == 1:
-                self._terms.append((name, value.detach().reshape(()), weight))
+                self._terms.append((name, value.detach(), weight))
             else:
                 raise RdzvError(f"`{name}` has shape {tuple(value.shape)}. It must be one number: the batch's mean.")
 
@@ -49,7 +49,7 @@ class Tally:
 
     def settle(self) -> None:
         """Wait for the device, and complete `sums` and `rows`."""
-        self.rows = concatenated(self._row_parts)
+        self.rows = concatenated(self._row_parts) if self._row_parts else {}
         terms, self._terms = self._terms, []
         for (name, _, weight), value in zip(terms, read_numbers([tensor for _, tensor, _ in terms]), strict=True):
             self._count(name, value, weight)
@@ -104,7 +104,7 @@ class Step:
         self.measure({**(metrics or {}), "loss": loss}, weight)
         if weight:
             with self._during_last_backward() if last else nullcontext():
-                (loss * (weight * self.loss_scale)).backward()
+                _scaled_backward(loss, weight * self.loss_scale)
             self._on_progress()
 
     def measure(self, metrics: Metrics, weight: float = 1) -> None:
@@ -126,6 +126,13 @@ class Step:
         if self.loading.pieces is not None:
             self._tally.pieces = self.loading.pieces
         return self._on_commit(self._tally, summarize)
+
+
+def _scaled_backward(loss: torch.Tensor, factor: float) -> None:
+    if type(loss) is torch.Tensor and loss.dtype in (torch.float32, torch.float64) and isinstance(factor, float):
+        loss.backward(torch.full_like(loss, factor))  # the same gradients, with two operations fewer
+    else:
+        (loss * factor).backward()
 
 
 def _as_number(name: str, value: float) -> float:

@@ -34,6 +34,7 @@ class State:
         self.model = model
         # Evaluation weights come first: a snapshot may take them from the live model, which a restore overwrites.
         self._parts = dict(sorted(parts.items(), key=lambda item: item[0] != EVALUATION_WEIGHTS))
+        self._optimizers = [part for part in parts.values() if isinstance(part, torch.optim.Optimizer)]
         modules = {"" if name == MODEL else f"{name}.": part for name, part in parts.items()}
         # The model comes last, so that a parameter that is also in another part goes by the model's name.
         self.names = {
@@ -58,8 +59,7 @@ class State:
 
     def sparse(self) -> set[nn.Parameter]:
         """The parameters whose optimizer needs sparse gradients."""
-        optimizers = (part for part in self._parts.values() if isinstance(part, torch.optim.Optimizer))
-        return {parameter for optimizer in optimizers for parameter in sparse_parameters(optimizer)}
+        return {parameter for optimizer in self._optimizers for parameter in sparse_parameters(optimizer)}
 
     def has_nan(self) -> bool:
         return any(read_numbers([parameter.detach().sum().isnan() for parameter in self.trainable()]))
