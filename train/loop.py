@@ -15,6 +15,7 @@ from train.evaluation.summary import Record, Summary
 from train.parallel.modes import strategy_type
 from train.parallel.strategy import LocalModel, MicroBatches
 from train.preparation.run_setup import RunSetup
+from train.preparation.training_mode import TrainingMode
 from train.preparation.warm_up import warm_up
 from train.reporting.reporter import Reporter
 from train.reporting.untrained import UntrainedWatch
@@ -30,6 +31,7 @@ class Trainer:
         self.strategy = make_strategy(self.setup)
         self.summary = Summary(self.task, self.hardware.device)
         self.untrained = UntrainedWatch(self.setup)
+        self.training_mode = TrainingMode()
 
     def run(self) -> None:
         steps = self.setup.steps
@@ -55,7 +57,7 @@ class Trainer:
 
     def learn(self, local: LocalModel, step: rdzv.Step) -> None:
         started, model, loader = time.perf_counter(), local.model, self.setup.loader
-        model.train()
+        self.training_mode.ensure(model)
         if local.run_pipeline:
             local.run_pipeline(step, loader, step.measure)
         else:
@@ -68,7 +70,8 @@ class Trainer:
             return
 
         self.untrained.check(step, model)
-        rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)  # some optimizers draw
+        if local.updater.may_draw:
+            rdzv.reseed(self.config.seed, "update", step.number, device=self.hardware.device)
         self.reporter.log_all(local.updater.update(step.number))
         self.reporter.step_done(step, loader.samples_in(step), time.perf_counter() - started)
 

@@ -14,6 +14,14 @@ from train.optimizers.groups import Thawing, parameter_groups, require_known_opt
 from train.optimizers.scheduling import Schedule
 from train.preparation.run_setup import RunSetup
 
+NEVER_DRAW = {
+    "torch.optim.Adam",
+    "torch.optim.AdamW",
+    "torch.optim.SGD",
+    "train.schedules.Constant",
+    "train.schedules.Cosine",
+}
+
 
 class Updater:
     def __init__(self, setup: RunSetup, model: nn.Module) -> None:
@@ -29,6 +37,8 @@ class Updater:
         self._evaluation_weights = choose_evaluation_weights(config, model, self.optimizer)
         self._rate_tags = _rate_tags(self.optimizer)
         self._clip_norm = config.trainer.clip_norm
+        self.may_draw = not {config.optimizer["_target_"], config.schedule["_target_"]} <= NEVER_DRAW
+        """Whether an update may use random numbers, as some optimizers do."""
 
     @property
     def state(self) -> dict[str, rdzv.Stateful]:
@@ -63,14 +73,23 @@ class Updater:
         parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
         norm = gradient_norm(parameters)
         read_norm = _start_reading(norm)
-        if max_norm is not None:
+        if max_norm is not None and not _is_known_to_be_below(norm, max_norm):
             torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return read_norm
 
 
 def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
-    gradients = [each.grad for each in parameters if each.grad is not None]
-    return nn.utils.get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])
+    gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
+    gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    if len({(each.dtype, each.device) for each in gradients}) != 1:
+        return nn.utils.get_total_norm(gradients)
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))  # the same, with less sorting
+    return norm
+
+
+def _is_known_to_be_below(norm: Tensor, max_norm: float) -> bool:
+    """Clipping would then multiply by 1. The margin covers its rounding. A GPU is not asked, as that would wait."""
+    return norm.is_cpu and norm.item() + 1e-6 < 0.98 * max_norm
 
 
 def _start_reading(number: Tensor) -> Callable[[], float]:

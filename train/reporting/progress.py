@@ -13,18 +13,22 @@ from rich.console import Console
 import rdzv
 
 LINE_EVERY_SECONDS = 10
+REDRAWS_PER_SECOND = 4
 STEPS_AVERAGED = 30
 
 
 class Progress:
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._recent: deque[tuple[float, int]] = deque(maxlen=STEPS_AVERAGED)  # seconds and samples
-        self._line_due = 0.0
+        self._recent_seconds: deque[float] = deque(maxlen=STEPS_AVERAGED)
+        self._recent_samples: deque[int] = deque(maxlen=STEPS_AVERAGED)
+        self._due = 0.0  # when the status is shown next
         console = Console(file=inspect.unwrap(sys.stderr))  # type: ignore[arg-type]  # past the copy for `rdzv logs`
         self._has_bar = console.is_terminal and os.environ.get("LOCAL_RANK", "0") == "0"
         columns = progress.BarColumn(bar_width=None), progress.TextColumn("{task.description}", markup=False)
-        self._bar = progress.Progress(*columns, console=console, refresh_per_second=4, disable=not self._has_bar)
+        self._bar = progress.Progress(
+            *columns, console=console, refresh_per_second=REDRAWS_PER_SECOND, disable=not self._has_bar
+        )
         self._task = self._bar.add_task("", total=steps, visible=False)
 
     def start(self) -> None:
@@ -37,11 +41,15 @@ class Progress:
 
     @property
     def samples_per_second(self) -> float:
-        return sum(samples for _, samples in self._recent) / self._seconds
+        return sum(self._recent_samples) / self._seconds
 
     def advance(self, step: rdzv.Step, samples: int, seconds: float, worker: rdzv.Replica | rdzv.Team) -> None:
-        self._recent.append((seconds, samples))
-        left = timedelta(seconds=round((self._steps - step.number) * self._seconds / len(self._recent)))
+        self._recent_seconds.append(seconds)
+        self._recent_samples.append(samples)
+        if time.monotonic() < self._due and step.number < self._steps:
+            return
+        self._due = time.monotonic() + (1 / REDRAWS_PER_SECOND if self._has_bar else LINE_EVERY_SECONDS)
+        left = timedelta(seconds=round((self._steps - step.number) * self._seconds / len(self._recent_seconds)))
         nodes = "1 node" if worker.nodes == 1 else f"{worker.nodes} nodes"
         status = (
             f"step {step.number}/{self._steps}  loss {step.metrics.get('loss', float('nan')):.4f}  "
@@ -51,10 +59,9 @@ class Progress:
             status += f"  {worker.speedup:.2f}x the fastest"
         if self._has_bar:
             self._bar.update(self._task, completed=step.number, description=status, visible=True)
-        elif time.monotonic() >= self._line_due or step.number == self._steps:
-            self._line_due = time.monotonic() + LINE_EVERY_SECONDS
+        else:
             rdzv.say(status)
 
     @property
     def _seconds(self) -> float:
-        return max(1e-9, sum(seconds for seconds, _ in self._recent))
+        return max(1e-9, sum(self._recent_seconds))
