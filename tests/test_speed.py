@@ -64,9 +64,19 @@ def test_shares_follow_a_game_within_three_steps_and_ignore_a_hiccup_and_a_slow_
         return [4, 2, {0: 500, 10: 9}.get(step, 4 if 20 <= step < 30 else 1)]
 
     counts = [each for each, _ in simulate(seconds_at, 40)]
+    assert counts[1][2] == 1, "a slow first step must not leave a worker idle"
     assert set(counts[2:22]) == set(counts[33:]) == {(2, 4, 8)}
     assert len(set(counts[23:30])) == 1
     assert counts[23][2] <= 4
+
+
+def test_shares_follow_the_speeds_from_the_second_step():
+    assert [each for each, _ in simulate(lambda _: [4, 2, 1], 4, pieces=42)] == [(14, 14, 14), *[(6, 12, 24)] * 3]
+
+
+def test_shares_from_one_odd_time_at_the_start_do_not_stick():
+    counts = [each for each, _ in simulate(lambda step: [1, 1.25 if step == 1 else 1], 4, pieces=18)]
+    assert counts[2:] == [(10, 8), (9, 9)]
 
 
 def test_shares_do_not_flap_in_noise():

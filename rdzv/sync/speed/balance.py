@@ -5,7 +5,6 @@ Each worker times itself and tells the others. All compute the same shares from 
 
 import heapq
 import statistics
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +13,7 @@ from typing import NamedTuple
 STEPS_REMEMBERED = 3  # the median then ignores one odd step, and follows the second
 CLEAR_GAIN = 0.15  # shares change at once if that saves this fraction of a step's time
 SMALL_GAIN, SMALL_GAIN_STEPS = 0.02, 8  # a smaller saving has to last for this many steps
+SETTLING_STEPS = 1 + STEPS_REMEMBERED  # but not in a group's first steps, whose shares rest on fewer times
 IDLE_PIECES_BEFORE_TRIAL = 50  # so that timing an idle worker again costs the others at most 2%
 
 
@@ -22,7 +22,7 @@ class Pace(NamedTuple):
 
     per_piece: float = 0.0  # 0: not known yet
     per_step: float = 0.0  # for the update
-    wants_trial: bool = False  # it has had no work for long, and may have become faster
+    wants_trial: bool = False  # it is new or has had no work for long, and may be faster than it seems
 
     def seconds_for(self, pieces: int) -> float:
         return self.per_step + pieces * self.per_piece
@@ -66,37 +66,45 @@ def best_seconds(paces: Sequence[Pace], pieces: int) -> float:
     return step_seconds(settled, allocate(settled, pieces))
 
 
+class _Recent(NamedTuple):
+    seconds: tuple[float, ...] = ()
+    median: float = 0.0
+
+    def adding(self, seconds: float) -> "_Recent":
+        latest = (*self.seconds, seconds)[-STEPS_REMEMBERED:]
+        return _Recent(latest, statistics.median_low(latest))
+
+
 class Stopwatch:
     """Measures this worker's pace. It is kept across regroups."""
 
     def __init__(self) -> None:
-        self._per_piece: deque[float] = deque(maxlen=STEPS_REMEMBERED)
-        self._per_step: deque[float] = deque(maxlen=STEPS_REMEMBERED)
-        self._before_last = self._per_piece.copy()
-        self._is_warm = False  # a first step starts loaders, compiles and fills caches
+        self._per_piece = self._per_step = _Recent()
+        self._steps_timed = 0
+        self._before_last = self._per_piece, self._steps_timed
         self._idle_seconds = 0.0
 
     @property
     def pace(self) -> Pace:
-        per_piece, per_step = (statistics.median_low(each or [0.0]) for each in (self._per_piece, self._per_step))
-        return Pace(per_piece, per_step, self._idle_seconds >= IDLE_PIECES_BEFORE_TRIAL * per_piece)
+        per_piece = self._per_piece.median
+        # A first step starts loaders, compiles and fills caches. Its time serves only until there is a second.
+        wants_trial = self._steps_timed < 2 or self._idle_seconds >= IDLE_PIECES_BEFORE_TRIAL * per_piece
+        return Pace(per_piece, self._per_step.median, wants_trial)
 
     def computed(self, pieces: int, seconds: float) -> None:
-        self._before_last = self._per_piece.copy()
-        if pieces and self._is_warm:
-            if self.pace.wants_trial:
-                self._per_piece.clear()
-            self._per_piece.append(seconds / pieces)
+        self._before_last = self._per_piece, self._steps_timed
+        if pieces:
+            self._per_piece = (_Recent() if self.pace.wants_trial else self._per_piece).adding(seconds / pieces)
             self._idle_seconds = 0.0
-        self._is_warm |= pieces > 0
+            self._steps_timed += 1
 
     def disregard(self) -> None:
         """The step failed, perhaps because this machine slept in it. That says nothing of its speed."""
-        self._per_piece = self._before_last.copy()
+        self._per_piece, self._steps_timed = self._before_last
 
     def updated(self, seconds: float) -> None:
-        if self._per_piece:
-            self._per_step.append(seconds)
+        if self._steps_timed > 1:
+            self._per_step = self._per_step.adding(seconds)
 
     def idled(self, seconds: float) -> None:
         self._idle_seconds += seconds
@@ -109,7 +117,7 @@ class Balance:
         self._rank = rank
         self._by_samples = by_samples
         self.latest = self._current = _with_guesses(paces)
-        self._steps_with_gain = 0
+        self._steps = self._steps_with_gain = 0
 
     def share(self, is_evaluation: bool) -> Share:
         """An evaluation has more pieces than a step, so it can follow differences that a step cannot."""
@@ -118,11 +126,15 @@ class Balance:
 
     def observe(self, paces: Sequence[Pace], pieces: int) -> None:
         self.latest = _with_guesses(paces)
+        if len(paces) == 1:
+            return
         present = step_seconds(self.latest, allocate(self._current, pieces))
         gain = 1 - best_seconds(self.latest, pieces) / present if present else 0
         self._steps_with_gain = self._steps_with_gain + 1 if gain > SMALL_GAIN else 0
+        self._steps += 1
+        has_lasted = self._steps_with_gain >= (SMALL_GAIN_STEPS if self._steps > SETTLING_STEPS else 1)
         trials_change = [pace.wants_trial for pace in self.latest] != [pace.wants_trial for pace in self._current]
-        if trials_change or gain > CLEAR_GAIN or self._steps_with_gain >= SMALL_GAIN_STEPS:
+        if trials_change or gain > CLEAR_GAIN or has_lasted:
             self._current, self._steps_with_gain = self.latest, 0
 
 
