@@ -118,10 +118,11 @@ def test_only_a_fast_dataset_that_draws_late_has_one_micro_batch_read_twice(
     assert len(places) <= seeded
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint16])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_tensor_dataset_gives_the_batches_that_stacking_would(layout):
+def test_a_tensor_dataset_gives_the_batches_that_stacking_would(layout, dtype):
     pictures = torch.randn(160, 3, 2, 2).contiguous(memory_format=layout)
-    dataset = TensorDataset(pictures, torch.arange(160).to(torch.uint16))
+    dataset = TensorDataset(pictures, torch.arange(160).to(dtype))
     assert_same(loaded(dataset), seeded_one_by_one(dataset))
 
 

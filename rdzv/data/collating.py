@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import TensorDataset, default_collate
 
@@ -14,6 +15,7 @@ from rdzv.data.pieces import Piece
 from rdzv.data.reading import SampleReader
 
 OTHERS_COMPARED = 7
+WITHOUT_INDEX_SELECT = (torch.uint16, torch.uint32, torch.uint64)
 
 
 class Loaded(NamedTuple):
@@ -42,8 +44,9 @@ class Collator:
             positions = [position for position, index in zip(positions, indices, strict=True) if index not in without]
             indices = [index for index in indices if index not in without]
         if self._table is not None and indices:
-            rows = torch.tensor(indices, device="cpu")
-            return Loaded([each[rows] for each in self._table.tensors], float(len(indices)), len(indices), {})
+            rows = torch.from_numpy(np.array(indices, np.int64))
+            columns = [each.index_select(0, rows) for each in self._table.tensors]
+            return Loaded(columns, float(len(indices)), len(indices), {})
         samples, errors = self._reader.read(piece.place, positions, indices)
         if errors:  # again, so that `collate` draws what it will once they are known
             return self._load_without(piece, without, {index: _reason(error) for index, error in errors.items()})
@@ -92,7 +95,11 @@ class Collator:
 def _is_plain_table(dataset: Any) -> bool:
     """Then one indexing for each tensor gives the batch that reading and stacking its samples would."""
     return type(dataset) is TensorDataset and all(
-        type(each) is torch.Tensor and each.is_cpu and each.layout == torch.strided and each.is_contiguous()
+        type(each) is torch.Tensor
+        and each.is_cpu
+        and each.layout == torch.strided
+        and each.is_contiguous()
+        and each.dtype not in WITHOUT_INDEX_SELECT
         for each in dataset.tensors
     )
 
