@@ -14,6 +14,7 @@ from bench import (
     relay,
     sharded,
     speed,
+    standby,
     trees,
     unchanged,
 )
@@ -21,7 +22,7 @@ from bench import (
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
 parser.add_argument(
-    "--case", default="", help="for speed, quality and chat-two-nodes: only the cases whose name contains this"
+    "--case", default="", help="for speed, standby, quality and chat-two-nodes: only the cases whose name contains this"
 )
 
 arguments: argparse.Namespace
@@ -33,6 +34,9 @@ benchmarks: dict[str, Callable[[], None]] = {
     "etcd": etcd_load.run,
     "one-worker": lambda: one_worker.run(arguments.repeats),
     "speed": lambda: speed.run(arguments.repeats, arguments.case),
+    "standby": lambda: standby.run(arguments.case),
+    "standby-kill": standby.kill,
+    "stream": standby.stream,
     "quality": lambda: quality.run(arguments.repeats, arguments.case),
     "relay": relay.run,
     "sharded": sharded.run,

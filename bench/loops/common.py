@@ -2,6 +2,8 @@
 
 import os
 import time
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -19,3 +21,9 @@ def loss_of(module: torch.nn.Module) -> torch.Tensor:
 def record(step: int, workers: int) -> None:
     with open("steps.log", "a") as log:
         log.write(f"{step} {workers} {os.getpid()} {time.time()}\n")
+
+
+@cache
+def note_start() -> None:
+    """When this worker was first given work, even if only to be timed."""
+    Path("started").write_text(str(time.time()))

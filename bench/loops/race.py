@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 import rdzv
-from bench.loops.common import record
+from bench.loops.common import note_start, record
 from bench.loops.sleeping import SleepingLayer
 from train.tasks.gpt import GPT
 from train.tasks.text import SIZES
@@ -50,6 +50,7 @@ def text_loss(gpt: nn.Module) -> torch.Tensor:
 
 
 def plain_loop(loss_of: Callable[[], torch.Tensor], pieces: int, workers: int, no_sync: Callable[[], Any]) -> None:
+    note_start()
     for step in count(1):
         optimizer.zero_grad()
         for piece in range(pieces):
@@ -73,10 +74,11 @@ elif system == "ddp":
     wrapped, workers = nn.parallel.DistributedDataParallel(model), dist.get_world_size()
     plain_loop(partial(loss_of, wrapped), pieces // workers, workers, wrapped.no_sync)
 else:
-    sync = rdzv.Sync(mode=system, warmup_steps=2)  # type: ignore[arg-type]
-    settings = rdzv.Settings(steps=10**9, sync=sync, checkpoint_every_seconds=600)
+    sync = rdzv.Sync(mode=system)  # type: ignore[arg-type]
+    settings = rdzv.Settings(steps=int(os.environ.get("STEPS", 10**9)), sync=sync)
     with rdzv.Replica({"model": model, "optimizer": optimizer}, settings) as replica:
         for step in replica.steps():
+            note_start()
             for piece in (mine := step.share(pieces)):
                 step.backward(loss_of(model), last=piece == mine[-1])
             if step.commit():

@@ -84,15 +84,17 @@ class Waiting:
         self._remind_seconds = remind_seconds
         self._reason = ""
         self._due = 0.0
+        self._said, self._said_at = "", 0.0
 
     def because(self, reason: str) -> None:
         now = time.monotonic()
         current_console.get().latest_wait = reason, now
         if reason != self._reason:
             self._reason, self._due = reason, now + self._quiet_seconds
-        if now >= self._due:
+        is_repeat = reason == self._said and now < self._said_at + self._remind_seconds
+        if now >= self._due and not is_repeat:
             say(reason)
-            self._due = now + self._remind_seconds
+            self._said, self._said_at = reason, now
 
 
 def present_wait() -> str:

@@ -36,6 +36,15 @@ class Timeouts:
     backoff: float = 10  # a newcomer that Gloo could not connect waits so long
     obstacle_warning: float = 15  # by then, a script that opens a Replica has mostly done so
 
+    # Standby
+    timing_others: float = 10  # a run that is yet to start waits so long for nodes that are still being timed
+    standby_doubt: float = 2  # another choice of nodes must look better for so long
+    standby_settling: float = 15  # after a node has left for standby, until the others' timings show that
+    standby_memory: float = 600  # a node that did not pay is not tried again so soon; it doubles each time
+    standby_checkpoint_interval: float = 5
+    dry_run_interval: float = 15
+    link_timing_interval: float = 60
+
     # Lost peers
     probe_after: float = 0.1  # a shorter wait for a peer starts no probe
     probe_interval: float = 0.2

@@ -115,10 +115,12 @@ class Hub:
         texts = MANIFESTS.validate_json(self._request("GET", _run_path(run, "checkpoints")).data)
         return [Manifest.from_text(text) for text in texts]
 
-    def download(self, run: str, manifest: Manifest, target: Path) -> None:
+    def download(
+        self, run: str, manifest: Manifest, target: Path, after_chunk: Callable[[], None] = lambda: None
+    ) -> None:
         """The checkpoint's file that has the name of `target`."""
         path = _run_path(run, f"checkpoints/{manifest.name}/{target.name}")
-        self._download(path, manifest.all_files[target.name].size, target)
+        self._download(path, manifest.all_files[target.name].size, target, after_chunk)
 
     def read(self, run: str, manifest: Manifest, name: str, offset: int, size: int) -> bytes:
         return self._read(_run_path(run, f"checkpoints/{manifest.name}/{name}"), name, offset, size)
@@ -156,11 +158,12 @@ class Hub:
                 time.sleep(seconds)  # leave the link to gradients half the time
         return True
 
-    def _download(self, path: str, size: int, target: Path) -> None:
+    def _download(self, path: str, size: int, target: Path, after_chunk: Callable[[], None] = lambda: None) -> None:
         """Goes on from whatever an earlier call left in `target`."""
         with target.open("ab") as file:
             while file.tell() < size:
                 file.write(self._read(path, target.name, file.tell(), CHUNK_BYTES))
+                after_chunk()
 
     def _read(self, path: str, name: str, offset: int, size: int) -> bytes:
         span = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}

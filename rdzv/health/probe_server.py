@@ -3,6 +3,7 @@
 import errno
 import json
 import socket
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from rdzv.base.addresses import Endpoint
 from rdzv.base.link_timing import bytes_per_second
-from rdzv.base.threads import start_thread
+from rdzv.base.threads import in_background, start_thread
 from rdzv.base.timeouts import timeouts
 
 ProbeFailure = Literal["refused", "silent", "no route"]
@@ -20,12 +21,15 @@ ProbeFailure = Literal["refused", "silent", "no route"]
 MOST_CLIENTS = 16
 MOST_IDLE_CONNECTIONS = 256
 MOST_ANSWER_BYTES = 4096
-_SEND_ZEROS, _STAY_IDLE = b"0", b"k"
+ECHO_BYTES = 1 << 20  # at a time, so that a wait for the GIL costs little
+FIRST_BURST_BYTES, LARGEST_BURST_BYTES = 64 << 10, 8 << 20
+SHORTEST_BURST_SECONDS, FEWEST_BURSTS = 0.03, 2
+_SEND_ZEROS, _ECHO, _STAY_IDLE = b"0", b"e", b"k"
 _NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, 10051, 10065)  # the last two are Windows' own
 
 
 class ProbeServer:
-    """Anyone may probe it, and learns a random id and `note`. A client may then stay idle, or ask for zeros to time."""
+    """Anyone may probe it, and learns a random id and `note`. A client may then stay idle, or time zeros or an echo."""
 
     def __init__(self, member_id: str, address: str, note: Callable[[], str | None] = lambda: None) -> None:
         self._id = member_id
@@ -59,6 +63,9 @@ class ProbeServer:
                 request = connection.recv(1)
                 while request == _SEND_ZEROS and time.monotonic() < until:
                     connection.sendall(bytes(64 << 10))
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while request == _ECHO and time.monotonic() < until and (piece := connection.recv(ECHO_BYTES)):
+                    connection.sendall(piece)
             self._free_slots.release()
             if request == _STAY_IDLE and len(self._idle) < MOST_IDLE_CONNECTIONS:
                 with suppress(OSError):
@@ -121,8 +128,10 @@ class Reply(NamedTuple):
     bytes_per_second: float = 0.0
 
 
-def probe(member_id: str, endpoint: Endpoint, timeout: float, timing_seconds: float = 0) -> Reply:
-    """An answer from anyone else counts as a refusal."""
+def probe(
+    member_id: str, endpoint: Endpoint, timeout: float, timing_seconds: float = 0, both_ways: bool = False
+) -> Reply:
+    """An answer from anyone else counts as a refusal. The link is timed towards here, or `both_ways` at once."""
     started = time.perf_counter()
     try:
         with socket.create_connection(endpoint, timeout) as connection:
@@ -132,9 +141,31 @@ def probe(member_id: str, endpoint: Endpoint, timeout: float, timing_seconds: fl
                 return Reply("refused")
             if not timing_seconds:
                 return Reply(None, note, seconds)
+            if both_ways:
+                return Reply(None, note, seconds, _time_echo(connection, timing_seconds, seconds))
             connection.sendall(_SEND_ZEROS)
             return Reply(None, note, seconds, bytes_per_second(connection.recv, timing_seconds))
     except (ConnectionError, ValueError, TypeError):  # a process that is dying may accept, and say nothing
         return Reply("refused")
     except OSError as error:
         return Reply("no route" if error.errno in _NO_ROUTE else "silent")
+
+
+def _time_echo(connection: socket.socket, seconds: float, round_trip: float) -> float:
+    """Bursts that double. A flood would overfill the router's queue, and take a second to recover from the loss."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.sendall(_ECHO)
+    size, rates, until = FIRST_BURST_BYTES, [], time.perf_counter() + seconds
+    while len(rates) < FEWEST_BURSTS or time.perf_counter() < until:
+        started, missing = time.perf_counter(), size
+        in_background(partial(connection.sendall, bytes(size)), "rdzv-echo")
+        while missing:
+            if not (piece := connection.recv(ECHO_BYTES)):
+                raise ConnectionResetError
+            missing -= len(piece)
+        took = time.perf_counter() - started
+        if took < SHORTEST_BURST_SECONDS + 2 * round_trip and size < LARGEST_BURST_BYTES:
+            size *= 2
+        else:
+            rates.append(size / max(took - round_trip, took / 2))
+    return statistics.median(rates)

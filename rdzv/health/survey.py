@@ -129,12 +129,12 @@ class Surveyor:
             )
             replies[id_] = replies[id_] if timed.failure else timed
         if self._hub:
-            replies[HUB] = _time_hub(self._hub, seconds)
+            replies[HUB] = time_hub(self._hub, seconds)
         findings = Findings(member=me, replies=replies).model_dump_json().encode()
         mirror.etcd.put(mirror.prefix + _key(survey, me.id), findings, mirror.etcd.grant(timeouts.survey_findings))
 
 
-def _time_hub(hub: Hub, seconds: float) -> Reply:
+def time_hub(hub: Hub, seconds: float) -> Reply:
     try:
         round_trip = round_trip_seconds(hub.greet)
         with hub.stream("GET", "zeros", timeouts.survey_probe) as zeros:

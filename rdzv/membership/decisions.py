@@ -1,9 +1,12 @@
 """Every membership decision, as a pure function of what etcd shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from rdzv.base.console import count
 from rdzv.membership.records import Generation, Member, View
+
+BEING_TIMED = "Timing this node and its link, to see whether it would make the run faster."
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,21 @@ class Seating:
     senior: Member  # whose settings and --nnodes hold
     seated: list[Member]
     left_out: dict[str, Wait | TurnedAway]
+    candidates: list[Member]  # the seated and those on standby, by seniority
+    sitting: frozenset[str]  # the ids of those among them that are in the last generation
+
+    @property
+    def has_choice(self) -> bool:
+        """Whether any node may be put on standby."""
+        nodes = {member.node for member in self.candidates}
+        return len(nodes) > self.senior.min_nodes and all(member.speed for member in self.candidates)
+
+    def is_on_standby(self, member: Member) -> bool:
+        return member.id in self.left_out and any(each.id == member.id for each in self.candidates)
+
+    def has_timed_links(self, member: Member) -> bool:
+        """The spares time the links of those that train."""
+        return member.id in self.sitting or bool(member.speed and member.speed.links is not None)
 
     @property
     def nodes(self) -> int:
@@ -60,6 +78,7 @@ def is_overtaken(view: View, member: Member) -> bool:
     )
 
 
+@lru_cache(maxsize=16)  # with a spare in the view, every step asks
 def seat(view: View) -> Seating:
     """Who would be in a generation that was formed now. The view must have a member."""
     members = by_seniority(view)
@@ -90,7 +109,47 @@ def seat(view: View) -> Seating:
         if member.node not in nodes:
             full = f"The run has its {count(senior.max_nodes, 'node')} (--nnodes). Waiting as a spare."
             left_out[member.id] = Wait(full, is_spare=True)
-    return Seating(senior, [member for member in members if member.node in nodes], left_out)
+    candidates, last = [member for member in members if member.node in nodes], view.generation
+    sitting = {each.id for each in candidates} & set(last.members if last and last.state != "finished" else ())
+    everyone = Seating(senior, candidates, left_out, candidates, frozenset(sitting))
+    return _without_standby(view, everyone) if everyone.has_choice else everyone
+
+
+def last_id(view: View) -> str:
+    return view.generation.id if view.generation else ""
+
+
+def has_asked_to_train(view: View, member: Member) -> bool:
+    return member.decided_in == last_id(view) and not member.standby
+
+
+def measured_step_seconds(view: View) -> float | None:
+    """Of the generation that is at work, if it is whole and has been for a while."""
+    if not (last := view.generation) or last.state != "open" or lapsed(view, last):
+        return None
+    speeds = (view.members[id_].speed for id_ in last.members)
+    return next((each.step_seconds for each in speeds if each and each.measured_in == last.id), None)
+
+
+def _without_standby(view: View, everyone: Seating) -> Seating:
+    """A node trains or waits as before, until it says otherwise. Seniors make up the minimum of nodes."""
+
+    def trains(node: str) -> bool:
+        members = [each for each in everyone.candidates if each.node == node]
+        if sitting := [each for each in members if each.id in everyone.sitting]:
+            return not any(each.standby and each.decided_in == last_id(view) for each in sitting)
+        return all(has_asked_to_train(view, each) for each in members)
+
+    nodes = list(dict.fromkeys(member.node for member in everyone.candidates))
+    willing = [node for node in nodes if trains(node)]
+    chosen = list(dict.fromkeys([*willing, *nodes]))[: max(len(willing), everyone.senior.min_nodes)]
+    waits = {
+        each.id: Wait(each.standby or BEING_TIMED, is_spare=True)
+        for each in everyone.candidates
+        if each.node not in chosen
+    }
+    seated = [member for member in everyone.candidates if member.node in chosen]
+    return replace(everyone, seated=seated, left_out=everyone.left_out | waits)
 
 
 def _worst_conflict(members: list[Member]) -> tuple[Member, list[Member]] | None:
@@ -157,6 +216,14 @@ def is_growing(view: View, generation: Generation) -> bool:
 
 def lapsed(view: View, generation: Generation) -> list[str]:
     return [id_ for id_ in generation.members if id_ not in view.members]
+
+
+def sheds_a_node(view: View, generation: Generation) -> bool:
+    """Whether one of its nodes has put itself on standby, and can be spared."""
+    members = [member for id_ in generation.members if (member := view.members.get(id_))]
+    if not any(member.standby and member.decided_in == generation.id for member in members):
+        return False
+    return last_id(view) == generation.id and any(map(seat(view).is_on_standby, members))
 
 
 def has_newcomer(view: View, generation: Generation) -> bool:

@@ -12,6 +12,27 @@ from rdzv.membership.place import Place
 
 Role = Literal["nodes", "workers"]
 Fault = Literal["gone", "hung", "unreachable"]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Link(BaseModel, frozen=True):
+    bytes_per_second: float = Field(gt=0)  # in each direction, while both are in use
+    round_trip: Seconds = 0
+    is_relayed: bool = False
+
+
+class Speed(BaseModel, frozen=True):
+    """What a worker has measured, for the choice of the nodes that train."""
+
+    batch_seconds: Seconds = 0  # for all micro-batches of a step; 0: not timed yet
+    pieces: int = Field(default=1, ge=1)  # in which that work is shared out
+    update_seconds: Seconds = 0
+    step_seconds: Seconds | None = None
+    measured_in: str | None = None  # the generation whose steps take that long
+    excess_seconds: Seconds = 0  # beyond the forecast, of a step in the last group that it was part of
+    step: int = 0  # that it holds, or can load
+    state_bytes: int = 0  # that a heal would send
+    links: dict[str, Link] | None = None  # by node; None: not timed yet
 
 
 class Member(BaseModel, frozen=True):
@@ -34,6 +55,9 @@ class Member(BaseModel, frozen=True):
     identity: Identity = Identity()
     blames: dict[str, Fault] = {}  # the members that this one cannot work with
     aside: str = ""  # why it can be in no generation for now
+    speed: Speed | None = None  # None: the run is to use every node
+    standby: Annotated[str, AfterValidator(lambda text: " ".join(text.split()))] = ""  # why its node should not train
+    decided_in: str | None = None  # the generation for which `standby` holds; "" before the first
 
 
 class Generation(BaseModel, frozen=True):
@@ -47,9 +71,9 @@ class Generation(BaseModel, frozen=True):
     outcome: str = ""  # for workers, which run finished; for nodes, the script that opened a Replica
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class View:
-    """What etcd shows of one role."""
+    """What etcd shows of one role. It never changes, so what follows from it can be cached."""
 
     members: dict[str, Member]  # in order of arrival
     generation: Generation | None

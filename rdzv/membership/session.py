@@ -36,6 +36,7 @@ class Session:
         self._published: Member | None = None
         self._updating = threading.Lock()
         self._publishing = threading.Lock()
+        self._waiting = Waiting()  # a spare's wait is interrupted now and then, and is still the same wait
         self._trouble: RdzvError | None = None
         self._steady_since = self._heard_at = time.monotonic()
         self.closed = threading.Event()
@@ -64,11 +65,18 @@ class Session:
         with self._updating:
             self.member = self.member.model_copy(update=changes)
 
+    def publish(self) -> None:
+        """Write the record now, and not only at the next heartbeat."""
+        with self._publishing:
+            member = self.member
+            if self.lease and member != self._published:
+                self.mirror.publish(self.role, member, self.lease)
+                self._published = member
+
     def next_generation(
         self, last_call_over: Callable[[], bool], give_up: Callable[[], bool], on_wait: Callable[[decisions.Wait], None]
     ) -> Generation | None:
         """Leave the present generation and wait for a seat in another. None once `give_up` is true."""
-        waiting = Waiting()
         refused_since: float | None = None
         while not give_up():
             try:
@@ -76,11 +84,11 @@ class Session:
             except Unreachable as error:
                 decision = decisions.Wait(f"{error} Still trying.")
             if isinstance(decision, decisions.Join):
-                self.generation = decision.generation
+                self.generation, self._waiting = decision.generation, Waiting()
                 return self.generation
             if isinstance(decision, decisions.Wait):
                 on_wait(decision)
-                waiting.because(decision.reason)
+                self._waiting.because(decision.reason)
             if isinstance(decision, decisions.TurnedAway):
                 refused_since = refused_since or time.monotonic()
                 # The other run may have been killed a moment ago; then its leases are about to lapse.
@@ -116,7 +124,7 @@ class Session:
         """Mark the successor broken, however long etcd takes to answer."""
         while not give_up() and ((view := self.view).generation is None or decisions.is_growing(view, present)):
             with suppress(Unreachable):
-                self._publish()
+                self.publish()
                 self.mirror.mark_broken(self.role, view)
             self.mirror.wait_for_change(POLL_SECONDS)
 
@@ -161,7 +169,7 @@ class Session:
     def _advance(self, last_call_over: bool) -> decisions.Decision:
         if self._trouble:
             raise self._trouble
-        self._publish()  # first, so that whoever forms the next generation knows whom we blame
+        self.publish()  # first, so that whoever forms the next generation knows whom we blame
         view = self.view
         shown = view
         if self._is_mine(view) and view.generation and view.generation.state == "open":
@@ -175,13 +183,6 @@ class Session:
         elif view is not shown:
             self.mirror.mark_broken(self.role, shown)  # a successor would have said so too
         return decision
-
-    def _publish(self) -> None:
-        with self._publishing:
-            member = self.member
-            if self.lease and member != self._published:
-                self.mirror.publish(self.role, member, self.lease)
-                self._published = member
 
     def _keep_beating(self) -> None:
         while not self.closed.is_set():
@@ -210,7 +211,7 @@ class Session:
             with self._publishing:
                 self.lease, self._published = lease, None
             self._steady_since = time.monotonic()
-        self._publish()
+        self.publish()
         view = self.view
         if self.generation and view.generation is None:
             self.mirror.replace(self.role, view, self.generation)  # etcd lost its data; the run need not notice

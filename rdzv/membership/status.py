@@ -54,6 +54,7 @@ class WorkerReport(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     samples_per_second: float
     is_in_group: bool
     waiting: str
+    standby: str = ""  # why its node does not train
     has_stopped: bool = False  # with no peer known to train on, so `step` is where the run stopped
     is_leaving: bool = False  # it has given up its seat, and is still saving or sending
 

@@ -12,6 +12,8 @@ def node_state(node: str, nodes: View, workers: View) -> StartState | None:
         own = [id_ for id_, worker in workers.members.items() if worker.node == node]
         if set(own) & set(generation.members):
             return "training"
+        if any(workers.members[id_].standby for id_ in own):
+            return "spare"
     if node not in nodes.members:
         return None
     if left_out := decisions.seat(nodes).left_out.get(node):

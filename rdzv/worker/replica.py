@@ -1,7 +1,10 @@
 """The Replica's life: hand out steps, regroup when one fails, and store the result."""
 
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.base.failures import explain_errors
@@ -13,12 +16,16 @@ from rdzv.sync.speed.step_timer import StepTimer
 from rdzv.worker.checkpoints.healing import Healer
 from rdzv.worker.checkpoints.state import State
 from rdzv.worker.cluster.base import Cluster
+from rdzv.worker.cluster.standby import Standby
+from rdzv.worker.progress import RunProgress
+from rdzv.worker.reducers.dry_run import DryRun
 from rdzv.worker.reducers.replicated import ReplicatedReducer
 from rdzv.worker.reports import Outcome, StepFlags
 from rdzv.worker.settings import Settings
 from rdzv.worker.step import Step
 from rdzv.worker.step_machine import StepMachine
 from rdzv.worker.worker import Worker
+from rdzv.worker.workload import Workload
 
 ALIGN_EVERY_STEPS = 200  # different GPUs round differently, so their replicas drift apart
 
@@ -45,7 +52,14 @@ class Replica(Worker):
         if self._mode.state:
             self._state.add("rdzv.sync", self._mode.state)
         self._timer = StepTimer(self._mode, self.log, settings.micro_batch)
-        self._machine: StepMachine | None = None  # of the latest group
+        self._machine: StepMachine | None = None  # of the latest group, or dry run
+        self._workload: Workload = Workload(self._state, self._mode, self._progress, settings)
+        self._timer.on_step = self._workload.stepped
+        self._is_running_dry = False
+
+    @property
+    def nodes(self) -> int:
+        return 1 if self._is_running_dry else super().nodes
 
     @property
     def speedup(self) -> float | None:
@@ -53,13 +67,16 @@ class Replica(Worker):
         return self._timer.speedup
 
     def steps(self) -> Iterator[Step]:
-        """The steps that remain. One that a fault interrupted comes again; those that others did are skipped."""
+        """The steps that remain. One that a fault interrupted comes again; those that others did are skipped.
+
+        A worker that is being timed for standby gets parts of a step, whose commits fail.
+        """
         self._require_entered()
         if not self._machine:
             self._state.note_what_is_frozen()
         if not self._cluster.must_meet():
             self._load_final_checkpoint()
-        was_complete = self._is_complete
+        was_complete, standby = self._is_complete, self._cluster.standby
         while not self._is_complete:
             if self._group and self._machine:
                 yield self._machine.begin()
@@ -71,6 +88,11 @@ class Replica(Worker):
                 self._healer.look_for_checkpoint()
                 self._load_final_checkpoint()
                 break
+            elif standby and standby.wants_dry_run:
+                yield from self._run_dry(standby)
+            elif standby and standby.wants_checkpoint:
+                self._healer.follow(give_up=lambda: bool(self._leave) or standby.will_be_healed)
+                standby.looked_for_checkpoint()
             else:
                 self._move_to(self._cluster.next_group)
         self._finish(was_complete)
@@ -82,6 +104,7 @@ class Replica(Worker):
     def _look_for_checkpoint(self) -> None:
         self._outputs.checkpoints.history.begin(self._state.capture(), self._settings.reloaded_weights)
         self._healer = Healer(self._state, self._progress, self._outputs, self._mode, self._cluster)
+        self._workload.checkpoint_step = self._healer.step_found
 
     def _save_before_leaving(self, error: BaseException | None) -> int:
         if self._machine:
@@ -104,6 +127,23 @@ class Replica(Worker):
             if is_loaded or self._healer.load_checkpoint():
                 return
 
+    def _run_dry(self, standby: Standby) -> Iterator[Step]:
+        """Bad samples are for the real step to judge."""
+        progress = RunProgress(replace(self._settings, evaluate_every=None, skip_bad_samples=sys.maxsize))
+        progress.position = self._progress.position
+        dry_run, started = DryRun(self._state, self._scale, self._watchdog), time.monotonic()
+        self._machine = StepMachine(
+            dry_run, progress, self._watchdog, own_flags=lambda: StepFlags.NONE, on_commit=self._record
+        )
+        self._is_running_dry = True
+        yield from dry_run.steps(self._machine)
+        standby.ran_dry(dry_run.batch_seconds, dry_run.pieces, time.monotonic() - started)
+
+    def _leave_group(self) -> None:
+        super()._leave_group()
+        self._workload.left_group()
+        self._is_running_dry = False
+
     def _move_to(self, next_group: Callable[[], Group | None]) -> None:
         self._leave_group()
         with self._regrouping_on_a_fault():
@@ -114,6 +154,9 @@ class Replica(Worker):
             with self._regrouping_on_a_fault():
                 self._timer.join(group, self._healer.align(group, self._timer.introduction()))
                 self._status.joined(self.steps_done)
+                leaves = bool(self._cluster.standby and self._cluster.standby.leaves_at_once())
+                if any(group.gather(leaves)):
+                    self._leave_group()
 
     def _between_steps(self, group: Group, outcome: Outcome) -> None:
         """Every worker has heard the same flags, and so takes the same turns here."""

@@ -37,6 +37,7 @@ from rdzv.worker.signals import LeaveRequest
 from rdzv.worker.status import WorkerStatus
 from rdzv.worker.step import Step
 from rdzv.worker.step_machine import StepMachine
+from rdzv.worker.workload import Workload
 
 
 class Worker(ABC):
@@ -51,6 +52,7 @@ class Worker(ABC):
         self._progress = RunProgress(settings)
         self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
+        self._workload: Workload | None = None  # of a kind of worker that can be on standby
         self._others_go_on = False
         self._has_entered = False
         self._finished = False
@@ -102,6 +104,8 @@ class Worker(ABC):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._watchdog.begin(None)
+        is_spare = bool(self._cluster.standby and self._cluster.standby.is_spare)
+        self._others_go_on |= is_spare
         if not self._others_go_on:
             self._status.stopped(self._step_held)
         self._status.left()
@@ -118,7 +122,9 @@ class Worker(ABC):
             if has_crashed and self._group:
                 self._outputs.outbox.adopt([])  # what was said before a first step that failed
             saved = self._save_before_leaving(error)
-            if self._others_go_on:
+            if is_spare:
+                say(f"Left run {self.run}, in which this node was on standby.")
+            elif self._others_go_on:
                 say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
             else:
                 self._hand_over(saved, has_crashed)
@@ -167,6 +173,7 @@ class Worker(ABC):
             status=self._status,
             is_leaving=lambda: bool(self._leave),
             on_long_wait=self._on_long_wait,
+            workload=self._workload if settings.standby == "auto" else None,
         )
         cluster.enter(info)
         opened.callback(cluster.close)
@@ -216,7 +223,7 @@ class Worker(ABC):
     def _own_flags(self) -> StepFlags:
         """What this worker knows, and all must act on at the same step."""
         flags = StepFlags.LEAVING if self._leave else StepFlags.NONE
-        if self._cluster.was_dropped() or self._cluster.can_leave_relay():
+        if self._cluster.was_dropped() or self._cluster.wants_new_group():
             flags |= StepFlags.REGROUP
         elif self._cluster.tend_successor():
             flags |= StepFlags.HAS_SUCCESSOR

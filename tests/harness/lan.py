@@ -123,5 +123,12 @@ class Port:
         if both_ways:
             run("tc", "-n", self._switch, "qdisc", "replace", "dev", self._name, "root", *shaping)
 
+    def splice(self, near, far):
+        """Lead the cable through two tap devices in the switch's namespace, which some program joins."""
+        switch = ("ip", "-n", self._switch, "link")
+        run(*switch, "add", f"splice{self._name}", "up", "type", "bridge")
+        for device, bridge in [(self._name, f"splice{self._name}"), (near, f"splice{self._name}"), (far, "bridge")]:
+            run(*switch, "set", device, "master", bridge, "up")
+
     def _ip(self, *arguments):
         run("ip", "-n", self.namespace, *arguments)

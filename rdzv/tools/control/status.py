@@ -16,7 +16,7 @@ UNNAMED = "(unnamed)"  # until a worker has worked its run's name out, and for a
 
 
 class NodeStatus(Machine, frozen=True):
-    state: Literal["starting", "training", "waiting"]
+    state: Literal["starting", "training", "waiting", "standby"]
     waiting_for: str = ""
     share: float | None = None  # of the batch
     samples_per_second: float | None = None
@@ -79,9 +79,8 @@ def _inactive(run: StoredRun) -> RunStatus:
 def _live(stored: RunStatus, nodes: Sequence[NodeReport], workers: Sequence[WorkerReport]) -> RunStatus:
     own = {node.node: [worker for worker in workers if worker.node == node.node] for node in nodes}
     statuses = [_node(node, own[node.node]) for node in nodes]
-    state = next(
-        state for state in ("training", "waiting", "starting") if any(each.state == state for each in statuses)
-    )
+    states = {each.state for each in statuses}
+    state = "training" if "training" in states else "starting" if states == {"starting"} else "waiting"
     update: dict[str, object] = {"state": state, "nodes": statuses, "cause": None, "crashed_on": None}
     ahead = max((worker for its in own.values() for worker in its), key=lambda each: each.step, default=None)
     if ahead:
@@ -100,6 +99,8 @@ def _node(node: NodeReport, workers: Sequence[WorkerReport]) -> NodeStatus:
     waiting_for = next((each for each in (*(worker.waiting for worker in workers), node.waiting) if each), "")
     machine = node.machine.model_dump()
     if not any(worker.is_in_group for worker in workers):
+        if reason := next((worker.standby for worker in workers if worker.standby), ""):
+            return NodeStatus(**machine, state="standby", waiting_for=reason)
         return NodeStatus(**machine, state="waiting" if waiting_for else "starting", waiting_for=waiting_for)
     share, speed = sum(each.share for each in workers), sum(each.samples_per_second for each in workers)
     return NodeStatus(**machine, state="training", waiting_for=waiting_for, share=share, samples_per_second=speed)

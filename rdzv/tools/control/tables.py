@@ -51,7 +51,11 @@ def _live(run: RunStatus) -> Iterator[RenderableType]:
     facts[-1] += _behind(run)
     yield Text.assemble((run.name, "bold"), f": {', '.join(filter(None, facts))}")
     yield _table(("node", "system", "GPU", "memory", "share", "samples/s"), map(_row, run.nodes))
-    yield from (Text(plain(f" {node.name}: {node.waiting_for}")) for node in run.nodes if node.waiting_for)
+    for node in run.nodes:
+        if node.waiting_for:
+            yield Text(
+                plain(f" {node.waiting_for}" if node.state == "standby" else f" {node.name}: {node.waiting_for}")
+            )
     yield Text()
 
 

@@ -1,11 +1,13 @@
 """Bringing a group's replicas to one state. The highest step wins, be it in a worker or in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from rdzv.base.console import say
+from rdzv.base.errors import RdzvError
 from rdzv.formats.manifest import MODEL, Damaged, Position
 from rdzv.formats.snapshot import Snapshot
 from rdzv.group.base import Group
@@ -34,6 +36,18 @@ class Healer:
     def look_for_checkpoint(self) -> None:
         self.checkpoint: Found | None = self._checkpoints.find(self._state.capture())
 
+    @property
+    def step_found(self) -> int:
+        return self.checkpoint.manifest.position.step if self.checkpoint else 0
+
+    def follow(self, give_up: Callable[[], bool]) -> None:
+        """For a spare: move to the coordinator's newest checkpoint, to be ready should the run need this worker."""
+        with suppress(RdzvError, Damaged, OSError):  # it can do without, until it is needed
+            manifest = self._checkpoints.fetch_after(self._progress.position, self._state.capture(), give_up)
+            if manifest and not self._progress.ends_run(manifest.position):
+                self.checkpoint = Found(manifest, on_hub=False)
+                self.load_checkpoint()
+
     def load_checkpoint(self) -> bool:
         """Move to the checkpoint that was found. If it has gone bad since, find another, and stay."""
         assert self.checkpoint is not None
@@ -50,6 +64,7 @@ class Healer:
     def align(self, group: Group, note: Any = None) -> list[Any]:
         """Gives every worker's JSON `note`, which comes along for free."""
         self._mode.merge(group, self._progress.position.step)
+        was_spare = bool(self._cluster.standby and self._cluster.standby.has_stood_by)
         has_looked_again = False
         continued_on = None  # the rank that has loaded the earlier run
         while True:
@@ -60,10 +75,11 @@ class Healer:
                 "bits": compared.fingerprint() if group.size > 1 else "",
                 "merged_at": self._mode.merged_at,
                 "note": note,
+                "is_outdated": was_spare or self._progress.position.step == 0,
                 "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
             }
             everyone = group.gather(mine)
-            if not has_looked_again and all(each["order"][0] == 0 for each in everyone):
+            if not has_looked_again and all(each["is_outdated"] for each in everyone):
                 has_looked_again = True
                 self._take_over()
                 continue
@@ -89,15 +105,11 @@ class Healer:
         return [each["note"] for each in everyone]
 
     def _take_over(self) -> None:
-        """Workers that have no state may be spares, whose forerunners are still delivering theirs."""
-        awaited = self._cluster.wait_for_leavers(self._step_found)
+        """These workers may be spares, whose forerunners are still delivering a later state."""
+        awaited = self._cluster.wait_for_leavers(self.step_found)
         self.look_for_checkpoint()
-        if self._step_found < awaited:
+        if self.step_found < awaited:
             say(f"Step {awaited} has not arrived from the node that left. The steps since a checkpoint are redone.")
-
-    @property
-    def _step_found(self) -> int:
-        return self.checkpoint.manifest.position.step if self.checkpoint else 0
 
     def _restore(self, snapshot: Snapshot, position: Position) -> None:
         self._state.restore(snapshot)

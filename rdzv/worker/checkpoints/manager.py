@@ -130,6 +130,20 @@ class CheckpointManager:
         found = self._newest_on_hub(check_unchanged=True) if self._hub else self._newest_here()
         return self._of_this_run(found).manifest if found else None
 
+    def fetch_after(self, position: Position, live: Snapshot, give_up: Callable[[], bool]) -> Manifest | None:
+        """Copy the coordinator's newest checkpoint to this disk, if it is later than `position`. One try."""
+        assert self._hub
+        newest = next(iter(self._hub.manifests(self._folder.name)), None)
+        if not newest or newest.position.order <= position.order:
+            return None
+
+        def check(*_: object) -> None:
+            if give_up():
+                raise RdzvError("The download was called off.")
+
+        self._download(self._of_this_run(Found(newest, on_hub=True)).manifest, live, check)
+        return newest
+
     def load(self, found: Found, live: Snapshot) -> Snapshot:
         """What `live` has already is taken from there. Raises `Damaged` if the checkpoint is gone, or not whole."""
         manifest, folder = found.manifest, self._wholes.folder / found.manifest.name
@@ -250,12 +264,13 @@ class CheckpointManager:
             )
         return found
 
-    def _download(self, manifest: Manifest, live: Snapshot) -> None:
+    def _download(self, manifest: Manifest, live: Snapshot, check: Callable[..., None] = lambda *_: None) -> None:
+        """`check` is called after each chunk and each failure, and may raise."""
         assert self._hub
         write_missing_files(manifest, live, self._wholes.unchanged)
         with self._wholes.scratch() as scratch:
             for name in self._wholes.lacking(manifest):
-                patiently(partial(self._hub.download, self._folder.name, manifest, scratch / name))
+                patiently(partial(self._hub.download, self._folder.name, manifest, scratch / name, check), check)
             verify(scratch, manifest)
             self._wholes.commit(scratch, manifest, self._keep)
 

@@ -10,8 +10,10 @@ from rdzv.base.identity import Identity
 from rdzv.client.hub import Hub
 from rdzv.group.base import Alone, Group
 from rdzv.health.watchdog import Watchdog
+from rdzv.worker.cluster.standby import Standby
 from rdzv.worker.settings import SweepJob
 from rdzv.worker.status import WorkerStatus
+from rdzv.worker.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,19 @@ class WorkerInfo:
     status: WorkerStatus
     is_leaving: Callable[[], bool]
     on_long_wait: Callable[[], None]
+    workload: Workload | None = None  # if it may be put on standby
 
 
 class Cluster:
     rdzv_id: str | None = None
     hub: Hub | None = None
+    standby: Standby | None = None
 
     def enter(self, worker: WorkerInfo) -> None:
         """Make this worker known to the others."""
 
     def next_group(self) -> Group | None:
-        """Wait for a place in a new group. None if the worker is leaving, or the others have finished the run."""
+        """Wait for a place in a new group. None if the worker is leaving, the run is over, or `standby` has a chore."""
         return Alone()
 
     def abandon(self) -> None:
@@ -62,8 +66,8 @@ class Cluster:
         """Whether the present group has been given up. Asked at every step; never waits."""
         return False
 
-    def can_leave_relay(self) -> bool:
-        """Whether a new group might do without the relay. Asked at every step; never waits."""
+    def wants_new_group(self) -> bool:
+        """Whether one might do without the relay, or without a slow node. Asked at every step; never waits."""
         return False
 
     def is_ordered_to_leave(self) -> bool:

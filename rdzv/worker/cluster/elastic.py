@@ -23,12 +23,13 @@ from rdzv.health.pulse import open_pulse
 from rdzv.membership import decisions
 from rdzv.membership.mirror import EtcdMirror
 from rdzv.membership.place import locate
-from rdzv.membership.records import Generation, Member
+from rdzv.membership.records import Generation, Member, Speed
 from rdzv.membership.session import Session, new_id
-from rdzv.membership.status import keep_reporting, reporting_departure, step_on_its_way
+from rdzv.membership.status import WorkerReport, keep_reporting, reporting_departure, step_on_its_way
 from rdzv.worker.cluster.base import Cluster, WorkerInfo
 from rdzv.worker.cluster.connector import Connected, Connector
 from rdzv.worker.cluster.scale_up import ScaleUp
+from rdzv.worker.cluster.standby import Standby
 
 LOOK_FOR_LEAVERS_SECONDS = 0.25
 
@@ -78,10 +79,14 @@ class ElasticCluster(Cluster):
             max_nodes=launch.max_nodes,
             node_rank=node.node_rank if node else 0,
             identity=worker.identity.model_copy(update={"adjustable": adjustable}),
+            # Without a hub, a spare could not get the checkpoints of a node that is lost.
+            speed=Speed() if worker.workload and self.hub else None,
         )
         worker.watchdog.share(open_pulse(launch.pulses, int(os.environ.get("LOCAL_RANK", 0))), id_)
         self._session = Session(self._mirror, "workers", member, launch.lease_seconds)
-        keep_reporting(self._session, partial(worker.status.report, launch.node))
+        if worker.workload and self.hub:
+            self.standby = Standby(self._session, self.hub, worker.workload, launch.lease_seconds)
+        keep_reporting(self._session, self._report)
         self._monitor = Monitor(
             self._session,
             worker.watchdog,
@@ -101,7 +106,7 @@ class ElasticCluster(Cluster):
             if time.monotonic() - started > timeouts.save_while_waiting:
                 self._worker.on_long_wait()
 
-        while generation := self._session.next_generation(self._last_call_over, self._has_no_more_to_do, on_wait):
+        while generation := self._session.next_generation(self._last_call_over, self._has_other_work, on_wait):
             blamed = self._session.member.blames.keys()
             self._present = generation
             try:
@@ -139,8 +144,10 @@ class ElasticCluster(Cluster):
     def was_dropped(self) -> bool:
         return self.has_ended() or bool(self._present and decisions.is_replaced(self._session.view, self._present))
 
-    def can_leave_relay(self) -> bool:
-        return self._connected is not None and self._connected.can_leave_relay()
+    def wants_new_group(self) -> bool:
+        if not (connected := self._connected):
+            return False
+        return connected.can_leave_relay() or decisions.sheds_a_node(self._session.view, connected.generation)
 
     def is_ordered_to_leave(self) -> bool:
         return self._mirror.must_leave(self._launch.node)
@@ -149,8 +156,7 @@ class ElasticCluster(Cluster):
         is_ordered = self.is_ordered_to_leave()
         if not (is_ordered or (has_work_to_hand_over and not self._session.troubled_seconds)):
             return nullcontext()
-        report = partial(self._worker.status.report, self._launch.node)
-        return reporting_departure(self._mirror.etcd, self._session.member.id, report, is_ordered)
+        return reporting_departure(self._mirror.etcd, self._session.member.id, self._report, is_ordered)
 
     def wait_for_leavers(self, step: int) -> int:
         look = partial(step_on_its_way, self._mirror.etcd, self._worker.status.run)
@@ -180,10 +186,17 @@ class ElasticCluster(Cluster):
         self._session.close()
         self._probe_server.close()
 
-    def _has_no_more_to_do(self) -> bool:
-        return self._worker.is_leaving() or self.has_ended()
+    def _report(self) -> WorkerReport:
+        standby = self._session.member.standby if self.standby and self.standby.is_spare else ""
+        return self._worker.status.report(self._launch.node).model_copy(update={"standby": standby})
+
+    def _has_other_work(self) -> bool:
+        has_chore = bool(self.standby and (self.standby.wants_dry_run or self.standby.wants_checkpoint))
+        return self._worker.is_leaving() or self.has_ended() or has_chore
 
     def _last_call_over(self) -> bool:
+        if self.standby and not self.standby.is_settled():
+            return False
         view, steady = self._session.view, self._session.steady_seconds
         expected = sum(node.workers for node in self._mirror.view("nodes").members.values())
         # When etcd has just come back, a generation's members may be alive and about to say so.
