@@ -81,13 +81,11 @@ def _wait(machines: list[Any], condition: Any) -> Any:
 
 
 def _began(machines: list[Any]) -> float:
-    """When the first of them was given work."""
-
-    def times() -> list[float]:
-        files = [machine.folder / "started" for machine in machines]
-        return [float(text) for file in files if file.exists() and (text := file.read_text())]
-
-    return float(min(_wait(machines, times)))
+    """When the last of those that came in time for step 1 had started Python. Being timed counts as a part of the run."""
+    first = min(each.time for each in _wait(machines, lambda: [done for pc in machines for done in commits(pc)[:1]]))
+    files = [machine.folder / "started" for machine in machines]
+    times = [float(text) for file in files if file.exists() and (text := file.read_text())]
+    return max(each for each in times if each < first)
 
 
 def _steady_speed(machines: list[Any]) -> float:

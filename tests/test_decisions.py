@@ -4,8 +4,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rdzv.base.identity import Identity
-from rdzv.membership.decisions import Form, Join, TurnedAway, Wait, decide, has_newcomer, is_replaced, seat
-from rdzv.membership.records import Generation, Member, View
+from rdzv.membership.decisions import (
+    Form,
+    Join,
+    TurnedAway,
+    Wait,
+    decide,
+    has_newcomer,
+    is_replaced,
+    seat,
+    sheds_a_node,
+)
+from rdzv.membership.records import Generation, Member, Speed, View
 
 IDS = [f"w{n}" for n in range(7)]
 
@@ -23,12 +33,14 @@ def view_of(*members, sitting=None, state="broken"):
 def views(draw):
     least = draw(st.integers(1, 3))
     limits = {"min_nodes": least, "max_nodes": draw(st.integers(least, 5))}
-    members = []
+    members, speed = [], draw(st.sampled_from([None, Speed()]))
     for id_ in draw(st.lists(st.sampled_from(IDS), min_size=1, unique=True)):
         others = st.sampled_from([other for other in IDS if other != id_])
         blames = draw(st.dictionaries(others, st.sampled_from(["gone", "hung", "unreachable"]), max_size=2))
         identity = Identity(fixed={"lr": draw(st.sampled_from("11112"))})
-        members.append(member(id_, draw(st.sampled_from("abcde")), blames=blames, identity=identity, **limits))
+        wish = {"standby": draw(st.sampled_from(["", "slow"])), "decided_in": draw(st.sampled_from([None, "", "g"]))}
+        fields = {"blames": blames, "identity": identity, "speed": speed, **wish, **limits}
+        members.append(member(id_, draw(st.sampled_from("abcde")), **fields))
     sitting = draw(st.none() | st.lists(st.sampled_from(IDS), min_size=1, unique=True).map(tuple))
     return view_of(*members, sitting=sitting, state=draw(st.sampled_from(["open", "broken", "finished"])))
 
@@ -75,6 +87,7 @@ def test_a_new_generation_is_stable(view):
     for form in forms(view):
         formed = Generation(id="next", parent="g", members=form.members)
         assert not has_newcomer(View(view.members, formed), formed)
+        assert not sheds_a_node(View(view.members, formed), formed)
 
 
 @given(views(), st.sampled_from(["open", "broken"]), st.sampled_from(["g", "another"]), st.booleans())

@@ -174,9 +174,10 @@ class Session:
         shown = view
         if self._is_mine(view) and view.generation and view.generation.state == "open":
             view = replace(view, generation=view.generation.model_copy(update={"state": "broken"}))
-        decision: decisions.Decision = decisions.Wait("Registering with etcd.")
-        if view.members.get(self.member.id) == self.member:
-            decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
+        decision = decisions.decide(view, self.member.id, last_call_over=last_call_over)
+        is_spare = isinstance(decision, decisions.Wait) and decision.is_spare  # its record changes all the time
+        if view.members.get(self.member.id) != self.member and not is_spare:
+            decision = decisions.Wait("Registering with etcd.")
         if isinstance(decision, decisions.Form):
             parent = view.generation.id if view.generation else None
             self.mirror.replace(self.role, view, Generation(id=new_id(), parent=parent, members=decision.members))

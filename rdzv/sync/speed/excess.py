@@ -17,10 +17,11 @@ class Excess:
         self._times_left = 0
 
     def while_training(self, forecast: Forecast) -> None:
-        self.seconds, self._left_at = 0.0, None
+        self._left_at = None
         if forecast.measured_seconds:
             self._group = {node.id for node in forecast.training}
             self._measured, self._traffic = forecast.measured_seconds, forecast.traffic
+            self.seconds = max(0, self._measured - forecast.modelled_seconds(forecast.training))
 
     def while_spare(self, forecast: Forecast, now: float) -> None:
         if not self._group:

@@ -64,13 +64,12 @@ class Forecast:
         """What was measured wins. What the model missed there, it would miss in a similar group too."""
         if self.measured_seconds and list(nodes) == self.training:
             return self.measured_seconds
+        if len(nodes) == 1 and (nodes[0].is_training or not self.training):
+            return self.modelled_seconds(nodes)
         missed = [each.excess_seconds for node in nodes for each in node.workers if each.excess_seconds]
         if len(nodes) > 1 and len(self.training) > 1 and self.measured_seconds:
             missed.append(self.measured_seconds - self.modelled_seconds(self.training))
-        is_last_resort = len(nodes) == 1 and not self.training
-        return max(
-            self.compute_seconds(nodes), self.modelled_seconds(nodes) + max([] if is_last_resort else missed, default=0)
-        )
+        return max(self.compute_seconds(nodes), self.modelled_seconds(nodes) + max(missed, default=0))
 
     def modelled_seconds(self, nodes: Nodes) -> float:
         paces, traffic = self._paces(nodes), self.traffic

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import Future
 from functools import partial
-from math import inf, isclose
+from math import inf
 
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
@@ -15,9 +15,9 @@ from rdzv.worker.cluster.link_timer import time_links
 from rdzv.worker.workload import Workload
 
 MOST_PEERS_TIMED = 3
-FIRST_LINK_SECONDS, LATER_LINK_SECONDS = 0.2, 1  # the first time, the run may be waiting for the result
+FIRST_LINK_SECONDS, LATER_LINK_SECONDS = 0.1, 1  # the first time, the run may be waiting for the result
 MOST_BUSY_FRACTION = 0.05  # of a spare's time, in dry runs
-NOTABLE_CHANGE = 0.02  # every member reads each new record
+NOTABLE_CHANGE, LARGE_CHANGE = 0.02, 0.25  # every member reads each new record
 OLDEST_RECORD_SECONDS = 10
 
 
@@ -80,9 +80,9 @@ class Meter:
             links=self._links,
         )
         is_news = _outline(new) != _outline(old) or (not generation and new.step != old.step)
-        pairs = zip(_times(new), _times(old), strict=True)
-        has_drifted = not all(isclose(one, other, rel_tol=NOTABLE_CHANGE) for one, other in pairs)
-        if is_news or now - self._published_at > (1 if has_drifted else OLDEST_RECORD_SECONDS):
+        drift = max(abs(one - other) for one, other in zip(_times(new), _times(old), strict=True))
+        change, age = drift / (new.step_seconds or new.batch_seconds or 1), now - self._published_at
+        if is_news or change > LARGE_CHANGE or age > (1 if change > NOTABLE_CHANGE else OLDEST_RECORD_SECONDS):
             self._session.update(speed=new)
             self._published_at = now
 

@@ -86,6 +86,9 @@ class Standby:
         """Call this once a new group is aligned. A node that only had the state to hand over takes no step in it."""
         assert self._session.generation
         with self._reviewing:
+            if self.has_stood_by and self._has_seen_training:
+                say(f"No longer on standby: this node trains from step {self._workload.step + 1}.")
+            self._session.update(standby="", decided_in=None)
             self._aligned_in, self._explained, self.has_stood_by = self._session.generation.id, None, False
             self._meter.joined()
             self._review(is_patient=False)
@@ -152,8 +155,6 @@ class Standby:
         }
         is_needed = len(training) < seating.senior.min_nodes
         if self._has_lasted("join", own.id in wanted, 0 if is_needed else timeouts.standby_doubt):
-            if me.standby and self._has_seen_training:
-                say("Leaving standby, as " + ("the run has lost a node." if is_needed else "this node now pays."))
             self._session.update(standby="", decided_in=decisions.last_id(view))
             self._explained = None
         elif own.id not in wanted:
@@ -175,7 +176,8 @@ class Standby:
 
     def _stand_by(self, view: View, forecast: Forecast, own: Node, chosen: list[Node]) -> None:
         """The reason stays word for word while its gist does, as each new one is printed on every node."""
-        reason, gist = self._session.member.standby, ([node.id for node in chosen], forecast.traffic)
+        is_unexplained = self._excess.seconds > forecast.step_seconds(chosen) / 2  # until its link is timed again
+        reason, gist = self._session.member.standby, ([node.id for node in chosen], forecast.traffic, is_unexplained)
         if gist != self._explained:
             reason, self._explained = explain(forecast, own, chosen, self._workload.traffic_of_other_modes()), gist
         self._session.update(standby=reason, decided_in=decisions.last_id(view))
