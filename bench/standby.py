@@ -81,7 +81,7 @@ def _wait(machines: list[Any], condition: Any) -> Any:
 
 
 def _began(machines: list[Any]) -> float:
-    """When the last of those that came in time for step 1 had started Python. Being timed counts as a part of the run."""
+    """When the last node that came in time for step 1 was ready. Being timed counts as a part of the run."""
     first = min(each.time for each in _wait(machines, lambda: [done for pc in machines for done in commits(pc)[:1]]))
     files = [machine.folder / "started" for machine in machines]
     times = [float(text) for file in files if file.exists() and (text := file.read_text())]

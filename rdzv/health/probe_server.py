@@ -155,7 +155,8 @@ def _time_echo(connection: socket.socket, seconds: float, round_trip: float) -> 
     """Bursts that double. A flood would overfill the router's queue, and take a second to recover from the loss."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(_ECHO)
-    size, rates, until = FIRST_BURST_BYTES, [], time.perf_counter() + seconds
+    rates: list[float] = []
+    size, until = FIRST_BURST_BYTES, time.perf_counter() + seconds
     while len(rates) < FEWEST_BURSTS or time.perf_counter() < until:
         started, missing = time.perf_counter(), size
         in_background(partial(connection.sendall, bytes(size)), "rdzv-echo")
