@@ -132,3 +132,19 @@ def test_a_spare_is_told_why_and_what_would_put_it_to_use():
     one_piece = told(cluster((1, 1000), (1, 1000), millions=0, pieces=1))
     assert "too little of the batch. To put it to use: trainer.micro_batch 2 times smaller (2.0" in one_piece
     assert "No setting would make it pay." in told(cluster((1, 1000), (50, 1000), millions=0))
+
+
+def test_links_that_were_timed_under_load_still_show_which_node_to_leave_out():
+    forecast = cluster((1.2, 5), (1.2, 1000), (1.2, 1000), millions=3, training="abc", measured=5)
+    assert forecast.is_far_off
+    assert chosen(forecast) == "bc"
+
+
+def test_a_link_that_has_recovered_ends_the_memory_of_a_wrong_forecast():
+    excess = Excess()
+    excess.while_training(cluster((1, 30), (1, 30), training="ab", measured=20))
+    remembered = []
+    for now, mbit in [(0, 30), (60, 60), (120, 1000)]:
+        excess.while_spare(cluster((1, mbit), (1, mbit), training="a"), now)
+        remembered.append(excess.seconds > 5)
+    assert remembered == [True, True, False]

@@ -154,7 +154,7 @@ class Replica(Worker):
             with self._regrouping_on_a_fault():
                 self._timer.join(group, self._healer.align(group, self._timer.introduction()))
                 self._status.joined(self.steps_done)
-                leaves = bool(self._cluster.standby and self._cluster.standby.leaves_at_once())
+                leaves = bool(self._cluster.standby and self._cluster.standby.leaves_at_once(group.nodes))
                 if any(group.gather(leaves)):
                     self._leave_group()
 

@@ -1,8 +1,12 @@
 """What keeps a node from joining and leaving again and again: it remembers by how much the forecast was wrong."""
 
+from math import inf
+
 from rdzv.base.timeouts import timeouts
 from rdzv.sync.speed.forecast import Forecast
 from rdzv.sync.traffic import Traffic
+
+MUCH_FASTER = 3  # a link that has gained so much is another link; Wi-Fi wanders by less
 
 
 class Excess:
@@ -13,6 +17,7 @@ class Excess:
         self._group: set[str] = set()
         self._measured = 0.0
         self._traffic = Traffic()
+        self._link = inf  # bytes a second
         self._left_at: float | None = None
         self._times_left = 0
 
@@ -30,8 +35,11 @@ class Excess:
             self._left_at, self._times_left = now, self._times_left + 1
         nodes = [node for node in forecast.nodes if node.id in self._group]
         is_forgotten = now - self._left_at > timeouts.standby_memory * 2 ** (self._times_left - 1)
+        link = forecast.link_among(nodes).bytes_per_second if len(nodes) == len(self._group) else None
         if is_forgotten or forecast.traffic != self._traffic:
             self.seconds, self._group = 0.0, set()
         # The model counts as it is once all have been timed anew, apart. Whatever changes after that is real.
-        elif now - self._left_at < timeouts.standby_settling and len(nodes) == len(self._group):
-            self.seconds = max(0, self._measured - forecast.modelled_seconds(nodes))
+        elif link and now - self._left_at < timeouts.standby_settling:
+            self.seconds, self._link = max(0, self._measured - forecast.modelled_seconds(nodes)), link
+        elif link and link > MUCH_FASTER * self._link:
+            self.seconds, self._group = 0.0, set()

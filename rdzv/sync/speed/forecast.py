@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf
+from math import inf, isclose
 
 from rdzv.membership.decisions import Seating
 from rdzv.membership.records import Link, Speed
@@ -12,6 +12,7 @@ from rdzv.sync.traffic import Traffic
 
 COPY_BYTES_PER_SECOND = 2e9  # into the buckets and back, and between the workers of one node
 REPORT_SECONDS = 0.001  # of the host's work for each step's exchange
+LARGE_ERROR = 0.2
 BACKWARD_FRACTION = 2 / 3  # of a micro-batch's time
 
 
@@ -68,8 +69,17 @@ class Forecast:
             return self.modelled_seconds(nodes)
         missed = [each.excess_seconds for node in nodes for each in node.workers if each.excess_seconds]
         if len(nodes) > 1 and len(self.training) > 1 and self.measured_seconds:
-            missed.append(self.measured_seconds - self.modelled_seconds(self.training))
+            error = self.measured_seconds - self.modelled_seconds(self.training)
+            # Where the links did better than they were timed, other links would do so in proportion.
+            missed.append(error if error > 0 else error * self._sync_seconds(nodes) / self._sync_seconds(self.training))
         return max(self.compute_seconds(nodes), self.modelled_seconds(nodes) + max(missed, default=0))
+
+    @property
+    def is_far_off(self) -> bool:
+        """Whether the nodes that train take so much more or less time than modelled that a link may have changed."""
+        if len(self.training) < 2 or not self.measured_seconds:
+            return False
+        return not isclose(self.measured_seconds, self.modelled_seconds(self.training), rel_tol=LARGE_ERROR)
 
     def modelled_seconds(self, nodes: Nodes) -> float:
         paces, traffic = self._paces(nodes), self.traffic
@@ -104,7 +114,11 @@ class Forecast:
         ids = {node.id for node in nodes}
         if len(ids) == 1:
             return Link(bytes_per_second=COPY_BYTES_PER_SECOND)
-        between = [link for node in nodes for peer, link in node.links.items() if peer in ids]
+        # A spare keeps timing its link, so what others once found of it is out of date.
+        untimed = {node.id for node in nodes if node.is_training or not node.links}
+        between = [
+            link for node in nodes for peer, link in node.links.items() if peer in (ids if link.is_relayed else untimed)
+        ]
         links = [*between, *map(self.link_of, nodes)]
         return Link(
             bytes_per_second=min(link.bytes_per_second for link in links),
@@ -135,6 +149,9 @@ class Forecast:
     @cached_property
     def _pieces(self) -> int:
         return max(worker.pieces for node in self.nodes for worker in node.workers)
+
+    def _sync_seconds(self, nodes: Nodes) -> float:
+        return self.modelled_seconds(nodes) - self.compute_seconds(nodes)
 
     def _paces(self, nodes: Nodes) -> list[Pace]:
         """A dry run makes no update. Until a worker has made one, it counts as slow at that as the others."""

@@ -17,9 +17,10 @@ def explain(forecast: Forecast, spare: Node, chosen: Nodes, other_modes: Mapping
         heal = _duration(forecast.heal_seconds(together))
         return f"{why} The steps that are left would not make up for the {heal} that it takes to send it the state."
     link = forecast.link_among(together)
-    if GAIN_TO_GROW * forecast.compute_seconds(together) > forecast.compute_seconds(chosen):
+    compute, modelled = forecast.compute_seconds(together), forecast.modelled_seconds(together)
+    if GAIN_TO_GROW * compute > forecast.compute_seconds(chosen):
         why += " It would get too little of the batch."
-    elif GAIN_TO_GROW * forecast.modelled_seconds(together) > without:
+    if modelled > GAIN_TO_GROW * compute and GAIN_TO_GROW * modelled > without:
         way = "The relay" if link.is_relayed else "The link"
         mbit, trip = 8e-6 * link.bytes_per_second, _duration(link.round_trip)
         why += f" {way} carries {mbit:,.0f} Mbit/s, with a round trip of {trip}."

@@ -1,6 +1,7 @@
 """Keeping a worker's `Speed` in its record. A spare times itself and its links; one that trains has its steps."""
 
 import time
+from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
 from math import inf
@@ -34,16 +35,18 @@ class Meter:
     def ran_dry(self, seconds: float) -> None:
         self._dry_run_due = time.monotonic() + max(timeouts.dry_run_interval, seconds / MOST_BUSY_FRACTION)
 
-    def joined(self) -> None:
-        """Should it be put on standby, its old timings are no longer news."""
+    def joined(self, nodes: Collection[str]) -> None:
+        """A node that was left out times its own link from now on. So would this one, at once."""
         self._links_due = self._dry_run_due = -inf
+        if self._links:
+            self._links = {node: link for node, link in self._links.items() if node in nodes or link.is_relayed}
 
     @property
     def dry_run_is_due(self) -> bool:
         return time.monotonic() >= self._dry_run_due
 
     def tend_links(self, seating: Seating) -> None:
-        """For a spare. Nodes take turns, the senior first, so that no two time one link at once."""
+        """Time them, if that is due. At first, nodes take turns by seniority, so that no two time one link at once."""
         now, me = time.monotonic(), self._session.member
         if self._timing_links:
             if self._timing_links.done():
@@ -59,7 +62,7 @@ class Meter:
             return
         self._in_line_since = self._in_line_since or now
         is_turn = all(map(seating.has_timed_links, ahead)) or now - self._in_line_since > timeouts.timing_others
-        if self._links:
+        if self._links and me.id not in seating.sitting:
             self._start(peers[:1], LATER_LINK_SECONDS)
         elif is_turn:
             self._start(peers[:MOST_PEERS_TIMED], FIRST_LINK_SECONDS)

@@ -5,8 +5,10 @@ All nodes read the same records, and `selection.choose` is a pure function of th
 
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from math import inf
+from math import inf, isclose
+from typing import NamedTuple
 
 from rdzv.base.console import say
 from rdzv.base.errors import RdzvError
@@ -21,10 +23,17 @@ from rdzv.sync.speed import selection
 from rdzv.sync.speed.excess import Excess
 from rdzv.sync.speed.forecast import Forecast, Node, timed_nodes
 from rdzv.sync.speed.standby_reason import explain
+from rdzv.sync.traffic import Traffic
 from rdzv.worker.cluster.meter import OLDEST_RECORD_SECONDS, Meter
 from rdzv.worker.workload import Workload
 
 REVIEW_EVERY_SECONDS = 0.25
+
+
+class _Gist(NamedTuple):
+    chosen: list[str]
+    traffic: Traffic
+    seconds: float  # of a step with this node too
 
 
 class Standby:
@@ -38,7 +47,7 @@ class Standby:
         self._aligned_in: str | None = None  # the last generation whose members were all seen to hold the state
         self._choice: tuple[View, Forecast, list[Node]] | None = None
         self._since: dict[str, float] = {}  # for each condition that has to last
-        self._explained: object = None
+        self._explained: _Gist | None = None
         self._announced: dict[str, str] = {}
         self._has_seen_training = False
         self.has_stood_by = False  # since it last trained
@@ -82,15 +91,15 @@ class Standby:
         is_settled = self._review()
         return is_settled and (not self._has_seen_training or self._session.steady_seconds > self._lease_seconds)
 
-    def leaves_at_once(self) -> bool:
-        """Call this once a new group is aligned. A node that only had the state to hand over takes no step in it."""
+    def leaves_at_once(self, nodes: Collection[str]) -> bool:
+        """Call this once a new group of `nodes` is aligned. A node that only had the state to hand over takes no step in it."""
         assert self._session.generation
         with self._reviewing:
             if self.has_stood_by and self._has_seen_training:
                 say(f"No longer on standby: this node trains from step {self._workload.step + 1}.")
             self._session.update(standby="", decided_in=None)
             self._aligned_in, self._explained, self.has_stood_by = self._session.generation.id, None, False
-            self._meter.joined()
+            self._meter.joined(nodes)
             self._review(is_patient=False)
         return bool(self._session.member.standby) and self._session.member.decided_in == self._aligned_in
 
@@ -140,6 +149,8 @@ class Standby:
         own = next(node for node in forecast.nodes if node.id == me.node)
         if own.is_training:
             self._excess.while_training(forecast)
+            if forecast.is_far_off:
+                self._meter.tend_links(seating)
             is_replaced = own not in chosen and all(node.is_training for node in chosen)
             may_leave = is_replaced and self._aligned_in == decisions.last_id(view)
             if self._has_lasted("leave", may_leave, timeouts.standby_doubt if is_patient else 0):
@@ -176,9 +187,10 @@ class Standby:
 
     def _stand_by(self, view: View, forecast: Forecast, own: Node, chosen: list[Node]) -> None:
         """The reason stays word for word while its gist does, as each new one is printed on every node."""
-        is_unexplained = self._excess.seconds > forecast.step_seconds(chosen) / 2  # until its link is timed again
-        reason, gist = self._session.member.standby, ([node.id for node in chosen], forecast.traffic, is_unexplained)
-        if gist != self._explained:
+        reason, said = self._session.member.standby, self._explained
+        seconds = forecast.step_seconds([node for node in forecast.nodes if node in chosen or node is own])
+        gist = _Gist([node.id for node in chosen], forecast.traffic, seconds)
+        if not (said and said[:2] == gist[:2] and isclose(said.seconds, seconds, rel_tol=0.5)):
             reason, self._explained = explain(forecast, own, chosen, self._workload.traffic_of_other_modes()), gist
         self._session.update(standby=reason, decided_in=decisions.last_id(view))
         self.has_stood_by = True
