@@ -7,7 +7,7 @@ import inspect
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -44,6 +44,14 @@ def is_unwritten(tensor: "torch.Tensor", clone: "torch.Tensor") -> bool:
         return address, each.storage_offset(), each.shape, each.stride(), each.dtype
 
     return torch._C._is_cow_tensor(clone) and place(tensor) == place(clone)  # type: ignore[attr-defined]
+
+
+def flattened(tensors: "Sequence[torch.Tensor]") -> "torch.Tensor":
+    """All their elements in one row. `parameters_to_vector` does the same in Python, at a third of the speed."""
+    import torch
+
+    flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat
 
 
 def own_buffers(module: "torch.nn.Module") -> "dict[str, torch.Tensor | None]":

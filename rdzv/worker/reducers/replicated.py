@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import torch
-
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.group.base import Group
 from rdzv.health.watchdog import Watchdog
 from rdzv.sync.base import Exchange, Totals
 from rdzv.sync.buffers import BufferSync
 from rdzv.sync.modes import Mode
+from rdzv.sync.norm import own_norm
 from rdzv.sync.scaling import LossScale
 from rdzv.sync.speed.balance import Share
 from rdzv.sync.speed.step_timer import StepTimer
@@ -56,7 +55,7 @@ class ReplicatedReducer(Reducer):
         exchange = self._exchange
         gradients = exchange.gradients()
         has_gradient = sum(1 << index for index, each in enumerate(gradients) if each is not None)
-        norm = torch.nn.utils.get_total_norm([each for each in gradients if each is not None])
+        norm = own_norm([each for each in gradients if each is not None])
         started = time.perf_counter()
         exchange.send()
         packing_seconds = exchange.seconds_in_backward + time.perf_counter() - started
