@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 LONGEST_NAME = 200
@@ -52,6 +53,7 @@ def plain(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+@lru_cache(maxsize=1024)  # a curve's tag comes again at every step
 def plain_name(name: str) -> str:
     """A name from another machine must not pass for a line of its own, either."""
     return plain(name).replace("\n", r"\n").replace("\t", " ")[:LONGEST_NAME]
