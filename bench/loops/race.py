@@ -32,8 +32,8 @@ class Gpu(nn.Module):
 
     def __init__(self, millions: int) -> None:
         super().__init__()
-        self.layers = nn.ParameterList(torch.zeros(500, 1000) for _ in range(2 * millions))
-        self.gradient = torch.randn(500, 1000)
+        self.gradient = torch.randn(500 if millions else 1, 1000)
+        self.layers = nn.ParameterList(torch.zeros_like(self.gradient) for _ in range(2 * millions or 1))
 
     def forward(self) -> torch.Tensor:
         seconds, started = float(os.environ["PIECE_SECONDS"]), time.perf_counter()
@@ -74,7 +74,8 @@ elif system == "ddp":
     wrapped, workers = nn.parallel.DistributedDataParallel(model), dist.get_world_size()
     plain_loop(partial(loss_of, wrapped), pieces // workers, workers, wrapped.no_sync)
 else:
-    sync = rdzv.Sync(mode=system)  # type: ignore[arg-type]
+    warmup_steps = int(os.environ.get("WARMUP_STEPS", rdzv.Sync().warmup_steps))
+    sync = rdzv.Sync(mode=system, warmup_steps=warmup_steps)  # type: ignore[arg-type]
     settings = rdzv.Settings(steps=int(os.environ.get("STEPS", 10**9)), sync=sync)
     with rdzv.Replica({"model": model, "optimizer": optimizer}, settings) as replica:
         for step in replica.steps():

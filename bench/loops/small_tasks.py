@@ -2,13 +2,14 @@
 
 import os
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
+
+from bench.loops.common import note_start
 
 FEATURES, CLASSES = 16, 4
 SAMPLES = 168 * 512  # whole batches, of each size that is measured
@@ -51,13 +52,9 @@ class Deep(Tiny):
 
 
 class Sleeping(Tiny):
-    """Each sample takes SAMPLE_SECONDS. The file `began` tells when the first micro-batch did."""
-
-    began = 0.0
+    """Each sample takes SAMPLE_SECONDS."""
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        if not self.began:
-            self.began = time.time()
-            Path("began").write_text(str(self.began))
+        note_start()
         time.sleep(len(batch[0]) * float(os.environ["SAMPLE_SECONDS"]))
         return super().loss(model, batch)
