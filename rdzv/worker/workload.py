@@ -73,7 +73,8 @@ class Workload:
         return {name: modes.choose(self._state.names, Sync(mode=name)).traffic(1) for name in others}
 
     def stepped(self, pace: Pace, pieces: int, seconds: float) -> None:
-        if not (pace.per_piece and pieces):
+        is_from_first_step = pace.wants_trial and not pace.per_step  # which starts loaders and compiles
+        if is_from_first_step or not (pace.per_piece and pieces):
             return
         timing = Timing(pace.per_piece * pieces, pieces, pace.per_step, seconds)
         if len(self._settling) >= SETTLING_STEPS or sum(self._settling) >= SETTLING_SECONDS:
