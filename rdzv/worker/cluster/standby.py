@@ -92,7 +92,7 @@ class Standby:
         return is_settled and (not self._has_seen_training or self._session.steady_seconds > self._lease_seconds)
 
     def leaves_at_once(self, nodes: Collection[str]) -> bool:
-        """Call this once a new group of `nodes` is aligned. A node that only had the state to hand over takes no step in it."""
+        """Call this once a new group is aligned. A node that only had the state to hand over takes no step in it."""
         assert self._session.generation
         with self._reviewing:
             if self.has_stood_by and self._has_seen_training:
