@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,18 @@ from rdzv.group.waiting import Check
 
 _LENGTH_BYTES = 4
 _HEAD_BYTES = 16 << 10
+_BACKGROUND_SLOT_BYTES = 2 << 10  # roomy, as a value that does not fit costs a wait
 
 Wait = Callable[[], None]
+Arrival = Callable[[], torch.Tensor]
+"""Waits for an all-gather, and gives a row of bytes for each worker. It raises as `Group.wait` does."""
+
+
+class Gathering(NamedTuple):
+    """Call one of the two, once."""
+
+    wait: Callable[[], object]  # until every worker has sent its value
+    values: Callable[[], list[Any]]  # it may start an operation, so all workers must call it at the same point
 
 
 def operation_timeout() -> timedelta:
@@ -52,6 +62,13 @@ class Group(ABC):
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         """Copy the source's tensor to the target. All workers must start this, as they would a broadcast."""
 
+    @abstractmethod
+    def start_all_gather(self, data: torch.Tensor) -> Arrival:
+        """Send a vector of bytes on the host to all workers, in the background: `wait` does not wait for it.
+
+        All vectors have one length. `data` is free again at once.
+        """
+
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
         """Only the two workers take part in a message. It is complete after the returned wait, not after `wait`."""
         raise NotImplementedError
@@ -86,11 +103,16 @@ class Group(ABC):
             table[self.rank, : len(row)] = row[: self._slot_bytes]
             self.start_sum(table)
             self.wait()
-            rows = [line.tobytes() for line in table.numpy()]
-            ends = [_LENGTH_BYTES + int.from_bytes(line[:_LENGTH_BYTES]) for line in rows]
-            if max(ends) <= self._slot_bytes:
-                return [json.loads(line[_LENGTH_BYTES:end]) for line, end in zip(rows, ends, strict=True)]
-            self._slot_bytes = 2 * max(ends)  # a value did not fit; all workers see that, and try again
+            if values := self._values_in(table):
+                return values
+
+    def start_gather(self, value: Any) -> "Gathering":
+        """As `gather`, in the background."""
+        row = torch.zeros(max(self._slot_bytes, _BACKGROUND_SLOT_BYTES), dtype=torch.uint8, device="cpu")
+        framed = _framed(value)[: len(row)]
+        row[: len(framed)] = framed
+        arrival = self.start_all_gather(row)
+        return Gathering(arrival, lambda: self._values_in(arrival()) or self.gather(value))
 
     def broadcast_value(self, value: Any, source: int) -> Any:
         """The source's JSON value. A short one takes a single trip."""
@@ -107,6 +129,15 @@ class Group(ABC):
             self.wait()
             text += rest.numpy().tobytes()
         return json.loads(text[_LENGTH_BYTES:end])
+
+    def _values_in(self, table: torch.Tensor) -> list[Any] | None:
+        """None if a value did not fit. All workers see that, and try again with more room."""
+        rows = [line.tobytes() for line in table.numpy()]
+        ends = [_LENGTH_BYTES + int.from_bytes(line[:_LENGTH_BYTES]) for line in rows]
+        if max(ends) <= len(rows[0]):
+            return [json.loads(line[_LENGTH_BYTES:end]) for line, end in zip(rows, ends, strict=True)]
+        self._slot_bytes = max(self._slot_bytes, 2 * max(ends))
+        return None
 
 
 def _framed(value: Any) -> torch.Tensor:
@@ -128,6 +159,10 @@ class Alone(Group):
 
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         """There is nobody to tell."""
+
+    def start_all_gather(self, data: torch.Tensor) -> Arrival:
+        rows = data.repeat(1, 1)
+        return lambda: rows
 
     def wait(self) -> None:
         """Nothing is ever pending."""

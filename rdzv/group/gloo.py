@@ -19,7 +19,7 @@ from rdzv.base.addresses import LOOPBACK
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.base.threads import in_background
 from rdzv.base.timeouts import timeouts
-from rdzv.group.base import Group, Wait, operation_timeout
+from rdzv.group.base import Arrival, Group, Wait, operation_timeout
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 from rdzv.installation import NO_GLOO
@@ -107,6 +107,7 @@ class GlooGroup(Group):
         self._queued: deque[_Operation] = deque()  # until their tensors have reached the host
         self._launched: list[_Operation] = []
         self._works: list[Any] = []
+        self._all_gathers: set[Any] = set()  # the works that nobody has waited for yet
         self._messages: dict[Any, int] = {}  # the peer of each send or receive that has not ended
         self._closed = False
         self._gloo = connect(store, rank, self.size, address, timedelta(seconds=timeouts.gloo_connect), check)
@@ -144,6 +145,22 @@ class GlooGroup(Group):
             return self._gloo.alltoall_base(flat[: sum(receives)], flat[: sum(sends)], receives, sends, options)
 
         self._start(_Operation(launch, Staged(tensor, fill=self.rank == source), changes_tensor=self.rank == target))
+
+    def start_all_gather(self, data: torch.Tensor) -> Arrival:
+        """An all-to-all, which takes one trip. Gloo's own all-gather goes round a ring."""
+        self.flush()
+        options = dist.AllToAllOptions()
+        options.timeout = operation_timeout()
+        rows = data.new_empty(self.size, len(data))
+        work = self._gloo.alltoall_base(rows, data.repeat(self.size, 1), [], [], options)
+        self._all_gathers.add(work)
+
+        def arrival() -> torch.Tensor:
+            self._wait_for(work, time.monotonic())
+            self._all_gathers.remove(work)
+            return rows
+
+        return arrival
 
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
         return self._start_message(self._gloo.send, Staged(tensor), target)
@@ -238,7 +255,9 @@ class GlooGroup(Group):
             work.wait()
 
     def _is_spent(self) -> bool:
-        return self._closed and not self._messages and all(work.is_completed() for work in self._works)
+        if not self._closed or self._messages:
+            return False
+        return all(work.is_completed() for work in (*self._works, *self._all_gathers))
 
 
 @contextmanager

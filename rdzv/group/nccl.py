@@ -13,7 +13,7 @@ import torch.distributed as dist
 from rdzv import torch_private
 from rdzv.base.errors import GenerationBroken
 from rdzv.base.timeouts import timeouts
-from rdzv.group.base import Group, Wait, operation_timeout
+from rdzv.group.base import Arrival, Group, Wait, operation_timeout
 from rdzv.group.waiting import POLL_SECONDS, Check, interruptibly
 
 SPIN_SECONDS = 0.0002
@@ -67,6 +67,9 @@ class NcclGroup(Group):
 
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         self._gloo.start_transfer(tensor, source, target)
+
+    def start_all_gather(self, data: torch.Tensor) -> Arrival:
+        return self._gloo.start_all_gather(data)
 
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
         """Over Gloo, because under NCCL two workers that both send first would wait for each other."""

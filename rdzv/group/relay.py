@@ -16,7 +16,7 @@ from rdzv.base.timeouts import timeouts
 from rdzv.client.http_client import Stream
 from rdzv.client.hub import Hub
 from rdzv.formats.relay_frames import DONE, EVERYONE, PIECE_BYTES, Header
-from rdzv.group.base import Group, Wait
+from rdzv.group.base import Arrival, Group, Wait
 from rdzv.group.staging import Staged
 from rdzv.group.waiting import POLL_SECONDS, Check
 
@@ -67,6 +67,17 @@ class RelayGroup(Group):
     def start_transfer(self, tensor: torch.Tensor, source: int, target: int) -> None:
         self._start(tensor, "uint8", source, target)
 
+    def start_all_gather(self, data: torch.Tensor) -> Arrival:
+        rows = data.new_empty(self.size, len(data))
+        rows[self.rank] = data
+        broadcasts = [self._queue(row, "uint8", source, EVERYONE) for source, row in enumerate(rows)]
+
+        def arrival() -> torch.Tensor:
+            self._wait_for(broadcasts[-1], time.monotonic())  # operations end in their order
+            return rows
+
+        return arrival
+
     def send(self, tensor: torch.Tensor, target: int) -> Wait:
         return self._start_message(tensor, self.rank, target)
 
@@ -81,10 +92,7 @@ class RelayGroup(Group):
         self.flush()
         started = time.monotonic()
         for operation in self._pending:
-            while not operation.done.wait(POLL_SECONDS):
-                if self._failure:
-                    raise self._failure
-                self.check(time.monotonic() - started)
+            self._wait_for(operation, started)
             if operation.header.takes(self.rank):
                 operation.staged.start_copying_back()
         self.flush()
@@ -111,10 +119,20 @@ class RelayGroup(Group):
         return lane.wait
 
     def _start(self, tensor: torch.Tensor, dtype: str, source: int, target: int) -> None:
+        self._pending.append(self._queue(tensor, dtype, source, target))
+
+    def _queue(self, tensor: torch.Tensor, dtype: str, source: int, target: int) -> _Operation:
         header = Header(dtype, source, target, tensor.nbytes)
-        self._pending.append(_Operation(header, Staged(tensor, fill=header.gives(self.rank))))
-        self._to_send.put(self._pending[-1])
-        self._to_receive.put(self._pending[-1])
+        operation = _Operation(header, Staged(tensor, fill=header.gives(self.rank)))
+        self._to_send.put(operation)
+        self._to_receive.put(operation)
+        return operation
+
+    def _wait_for(self, operation: _Operation, started: float) -> None:
+        while not operation.done.wait(POLL_SECONDS):
+            if self._failure:
+                raise self._failure
+            self.check(time.monotonic() - started)
 
     def _run(self, work: Callable[[], None]) -> None:
         try:
