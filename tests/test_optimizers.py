@@ -188,6 +188,7 @@ def test_ema_names_another_run_and_warns_when_it_is_too_slow(train_here):
         (using("optimizer", "torch.optim.LBFGS"), "need a closure, such as LBFGS, are not supported"),
         ([*using("optimizer", "torch.optim.LBFGS"), "parallel=fsdp"], "need a closure"),
         (["trainer.ema=0.5", "sync=diloco"], "trainer.ema=0.5: with sync=diloco"),
+        (["trainer.ema=0.5", "sync=stream"], "trainer.ema=0.5: with sync=stream"),
         ([*FREE, "sync=diloco"], "ScheduleFree: with sync=diloco"),
         ([*FREE, "trainer.ema=0.5"], "averages the weights itself"),
         (["optimizer=muon", "parallel=fsdp"], "Muon needs each matrix whole"),

@@ -170,7 +170,7 @@ def test_a_transfer_reaches_its_target_and_links_can_be_timed(on_two):
     assert links == same_links
 
 
-@pytest.mark.parametrize("mode", ["exact", "half", "powersgd", "diloco"])
+@pytest.mark.parametrize("mode", ["exact", "half", "powersgd", "diloco", "stream"])
 def test_hydra_and_python_have_the_same_defaults(mode):
     assert rdzv.Sync(**yaml.safe_load((ROOT / f"conf/sync/{mode}.yaml").read_text())) == rdzv.Sync(mode=mode)
 

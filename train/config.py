@@ -87,6 +87,9 @@ class SyncConfig(Section):
     every: int | None = None
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    early_steps: int | None = None
+    delay: int | None = None
+    bits: int | None = None
 
 
 class ParallelConfig(Section):

@@ -1,6 +1,6 @@
-"""The four sync modes: what each does in a step and between steps, and what it adds to a replica's state."""
+"""The sync modes: what each does in a step and between steps, and what it adds to a replica's state."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from torch import nn
@@ -10,9 +10,13 @@ from rdzv.group.base import Group
 from rdzv.sync import powersgd
 from rdzv.sync.base import Exchange
 from rdzv.sync.buckets import Buckets, WireType, full_width, half_width
+from rdzv.sync.buffers import BufferBackup
 from rdzv.sync.diloco import Rounds
+from rdzv.sync.fragments import count_numbers
+from rdzv.sync.quantizing import quantized_bytes
 from rdzv.sync.settings import Sync
 from rdzv.sync.sparse import WithSparse
+from rdzv.sync.streaming import StreamedRounds, delay_of, round_steps
 from rdzv.sync.summing import Summing
 from rdzv.sync.traffic import Traffic
 
@@ -24,6 +28,7 @@ class Mode:
 
     state: Stateful | None = None
     trains_copies = False  # whether each worker has its own optimizer state and, between merges, its own weights
+    merges_in_background = False
     wire_type = staticmethod(full_width)
 
     def __init__(self, parameters: Parameters, settings: Sync) -> None:
@@ -57,10 +62,7 @@ class Mode:
         return Summing(parameters, factor, self._buckets[2])
 
     def traffic(self, step: int) -> Traffic:
-        return Traffic(self._trainable_bytes(self.wire_type), overlaps_backward=True)
-
-    def _trainable_bytes(self, wire_type: WireType) -> int:
-        return sum(each.numel() * wire_type(each.dtype).itemsize for each in self._parameters if each.requires_grad)
+        return traffic_of(self._parameters, self.settings, step)
 
     @cached_property
     def compression_costs(self) -> powersgd.Costs:
@@ -69,8 +71,18 @@ class Mode:
     def is_warming_up(self, step: int) -> bool:
         return False
 
-    def committed(self, own_weight: float, step: int) -> None:
+    def delay(self, step: int) -> int:
+        """How many steps later this step's reports are read."""
+        return 0
+
+    def track_buffers(self, buffers: BufferBackup) -> None:
+        """For a mode with a delay, whose steps cannot keep the workers' buffers the same."""
+
+    def committed(self, group: Group, own_weight: float, step: int) -> None:
         """Called when a step has been committed."""
+
+    def merge_in_background(self, group: Group, step: int) -> None:
+        """Called between steps, when the weights have been updated."""
 
     def merge_is_due(self, step: int) -> bool:
         return False
@@ -106,18 +118,14 @@ class PowerSGD(_WarmedUp):
         self._buckets = None
         return powersgd.PowerSGD(parameters, factor, group, self._memory, step)
 
-    def traffic(self, step: int) -> Traffic:
-        if self.is_warming_up(step):
-            return super().traffic(step)
-        return Traffic(self._trainable_bytes(full_width) * self.compression_costs.sent_fraction, round_trips=2)
-
 
 class DiLoCo(_WarmedUp):
     trains_copies = True
+    _rounds_type: type[Rounds] = Rounds
 
     def __init__(self, parameters: Parameters, settings: Sync) -> None:
         super().__init__(parameters, settings)
-        self.state = self._rounds = Rounds(parameters, settings)
+        self.state = self._rounds = self._rounds_type(parameters, settings)
 
     def exchange(self, group: Group, parameters: Sequence[nn.Parameter], factor: float, step: int) -> Exchange:
         if self.is_warming_up(step):
@@ -125,15 +133,9 @@ class DiLoCo(_WarmedUp):
         self._buckets = None
         return Exchange(parameters, factor)
 
-    def traffic(self, step: int) -> Traffic:
-        if self.is_warming_up(step):
-            return super().traffic(step)
-        return Traffic(self._trainable_bytes(half_width) / self.settings.every)
-
-    def committed(self, own_weight: float, step: int) -> None:
+    def committed(self, group: Group, own_weight: float, step: int) -> None:
         if not self.is_warming_up(step):
-            self._rounds.before_local_step()
-            self._rounds.weight += own_weight
+            self._rounds.before_local_step(group, own_weight)
 
     def merge_is_due(self, step: int) -> bool:
         return self._rounds.is_due(step)
@@ -146,5 +148,43 @@ class DiLoCo(_WarmedUp):
         return self._rounds.merged_at
 
 
+class Stream(DiLoCo):
+    merges_in_background = True
+    _rounds_type = StreamedRounds
+    _rounds: StreamedRounds
+
+    def delay(self, step: int) -> int:
+        return 0 if self.is_warming_up(step) else delay_of(self.settings, step)
+
+    def track_buffers(self, buffers: BufferBackup) -> None:
+        self._rounds.buffers = buffers
+
+    def merge_in_background(self, group: Group, step: int) -> None:
+        self._rounds.take_turn(group, step)
+
+    def merge_is_due(self, step: int) -> bool:
+        return False
+
+
+_MODES = {"exact": Mode, "half": Half, "powersgd": PowerSGD, "diloco": DiLoCo, "stream": Stream}
+
+
 def choose(parameters: Parameters, settings: Sync) -> Mode:
-    return {"exact": Mode, "half": Half, "powersgd": PowerSGD, "diloco": DiLoCo}[settings.mode](parameters, settings)
+    return _MODES[settings.mode](parameters, settings)
+
+
+def traffic_of(parameters: Iterable[nn.Parameter], settings: Sync, step: int) -> Traffic:
+    """What any mode would send. It reads only shapes and types, so it is cheap, and safe from any thread."""
+    trainable, mode = [each for each in parameters if each.requires_grad], settings.mode
+
+    def bytes_as(wire_type: WireType) -> int:
+        return sum(each.numel() * wire_type(each.dtype).itemsize for each in trainable)
+
+    if mode in ("exact", "half") or step <= settings.warmup_steps:
+        return Traffic(bytes_as(_MODES[mode].wire_type), overlaps_backward=True)
+    if mode == "powersgd":
+        return Traffic(bytes_as(full_width) * powersgd.sent_fraction(trainable, settings.rank), round_trips=2)
+    if mode == "diloco":
+        return Traffic(bytes_as(half_width) / settings.every)
+    fragment = sum(map(count_numbers, trainable)) // round_steps(settings, step)
+    return Traffic(round_trips=0, background_bytes=quantized_bytes(fragment, settings.bits))

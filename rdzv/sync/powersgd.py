@@ -31,12 +31,16 @@ def compressed_size(tensor: torch.Tensor, rank: int) -> int:
     return rank * (len(tensor) + tensor.numel() // max(1, len(tensor)))
 
 
+def sent_fraction(parameters: Sequence[nn.Parameter], rank: int) -> float:
+    saved = sum(each.numel() - compressed_size(each, rank) for each in parameters if is_worth_compressing(each, rank))
+    return 1 - saved / max(1, sum(map(torch.numel, parameters)))
+
+
 @torch.no_grad()
 def costs(parameters: Sequence[nn.Parameter], rank: int) -> Costs:
     """Estimate what PowerSGD would cost, by timing its arithmetic on some of the parameters."""
     large = [each for each in parameters if is_worth_compressing(each, rank)]
-    total, to_compress = sum(map(torch.numel, parameters)), sum(map(torch.numel, large))
-    fraction = 1 - (to_compress - sum(compressed_size(each, rank) for each in large)) / max(1, total)
+    to_compress = sum(map(torch.numel, large))
     tried, started = 0, time.perf_counter()
     for parameter in large:
         if tried >= MAX_TRIAL_ELEMENTS:
@@ -47,7 +51,7 @@ def costs(parameters: Sequence[nn.Parameter], rank: int) -> Costs:
         right = scratch.T @ left
         torch.mm(left, right.T, out=scratch.addmm_(left, right.T))[0, 0].item()  # `item` waits for the device
         tried += matrix.numel()
-    return Costs(fraction, (time.perf_counter() - started) * to_compress / max(1, tried))
+    return Costs(sent_fraction(parameters, rank), (time.perf_counter() - started) * to_compress / max(1, tried))
 
 
 class Memory:

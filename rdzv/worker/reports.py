@@ -29,10 +29,15 @@ class Report(NamedTuple):
     stream_place: str
 
 
+NO_REPORT = Report(0, {}, StepFlags.NONE, None, {}, "")
+_ONLY_INFORM = StepFlags.UPLOADING | StepFlags.HAS_ROWS | StepFlags.HAS_SUCCESSOR
+
+
 @dataclass(frozen=True)
 class Outcome:
     flags: list[StepFlags]  # by rank
     metrics: dict[str, float] | None = None  # None: the step must be run again
+    is_own_repeat: bool = False  # only this worker runs it again, so it must start nothing that takes the others
 
     def anyone(self, flags: StepFlags) -> bool:
         return any(each & flags for each in self.flags)
@@ -48,6 +53,11 @@ class Outcome:
     @property
     def has_successor(self) -> bool:
         return self.everyone(StepFlags.HAS_SUCCESSOR)
+
+    @property
+    def needs_everyone(self) -> bool:
+        """Whether the flags ask for something that all workers do together, between two steps."""
+        return self.anyone(~_ONLY_INFORM) or self.has_successor
 
     def others_go_on_without(self, rank: int) -> bool:
         return StepFlags.LEAVING in self.flags[rank] and not self.everyone(StepFlags.LEAVING)

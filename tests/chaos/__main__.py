@@ -23,7 +23,8 @@ parser.add_argument("--parallel", choices=["data", "fsdp", "pipeline", "tensor"]
 parser.add_argument("--relay", action="store_true", help="with a firewall on each PC")
 parser.add_argument("--only", nargs="+", choices=FAULTS, metavar="FAULT", help="draw from these kinds alone")
 arguments = parser.parse_args()
-moot = {"die_in_merge": arguments.sync != "diloco", "partition": arguments.relay, "slow_uploads": arguments.relay}
+never_merges = arguments.sync not in ("diloco", "stream")
+moot = {"die_in_merge": never_merges, "partition": arguments.relay, "slow_uploads": arguments.relay}
 kinds = [kind for kind in arguments.only or FAULTS if not moot.get(kind)]
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the round's processes and namespaces go too
 

@@ -105,10 +105,10 @@ def _before_reporting(*_):
     time.sleep(float(read("pace") or 0))
 
 
-def _after_deciding(machine, step, reports, *_):
+def _after_deciding(machine, step, *_):
     die_at(f"after {_place(step)}")
     if not step.is_evaluation and "pytest" not in sys.modules:
-        log_commit(step.number, len(reports))
+        log_commit(step.number, machine._reducer.group.size)
 
 
 @cache
@@ -127,15 +127,18 @@ def install_common():
     from rdzv.formats.snapshot import Snapshot
     from rdzv.membership.generation_store import GenerationStore
     from rdzv.sync.diloco import Rounds
+    from rdzv.sync.streaming import StreamedRounds
     from rdzv.worker.checkpoints.manager import CheckpointManager
     from rdzv.worker.replica import Replica
     from rdzv.worker.step_machine import StepMachine
 
     _wrap(Replica, "steps", lambda replica: springs(f"dawdle in {replica.run}") and Path("pace").write_text("0.5"))
     _wrap(Rounds, "_average", after=lambda *_: die_at("merge"))
+    _wrap(StreamedRounds, "_finish", lambda *_: die_at("merge"))
     _wrap(GenerationStore, "exchange", after=lambda *_: die_at("regroup"))
     _wrap(CheckpointManager, "read", after=lambda *_: die_at("heal"))
     _wrap(Snapshot, "write", after=lambda *_: die_at("save"))
     _wrap(StepMachine, "_commit", lambda machine, *_: die_at(f"before {_place(machine._step)}"))
     _wrap(StepMachine, "_flags_for", _before_reporting)
     _wrap(StepMachine, "_decide", after=_after_deciding)
+    _wrap(StepMachine, "_decide_alone", after=_after_deciding)

@@ -21,6 +21,7 @@ SYNC_SETTINGS = {
     "exact": ["sync.bucket_mb=0.001"],
     "powersgd": ["sync.rank=2", "sync.warmup_steps=10"],
     "diloco": ["sync.every=4", "sync.warmup_steps=10"],
+    "stream": ["sync.every=8", "sync.early_steps=20", "sync.delay=2"],
 }
 
 

@@ -123,15 +123,15 @@ class OfOptimizer(EvaluationWeights):
 def choose_evaluation_weights(
     config: Config, model: nn.Module, optimizer: torch.optim.Optimizer
 ) -> EvaluationWeights | None:
-    decay, has_one_model = config.trainer.ema, config.sync.mode != "diloco"
-    not_with_diloco = "with sync=diloco, each worker would average its own copy of the weights. Use another sync"
+    decay, has_one_model = config.trainer.ema, config.sync.mode not in ("diloco", "stream")
+    why_not = f"with sync={config.sync.mode}, each worker would average its own copy of the weights. Use another sync"
     if is_schedule_free(optimizer):
         require(decay is None, "trainer.ema", decay, "a schedule-free optimizer averages the weights itself")
-        require(has_one_model, "optimizer._target_", config.optimizer["_target_"], not_with_diloco)
+        require(has_one_model, "optimizer._target_", config.optimizer["_target_"], why_not)
         return OfOptimizer(model, optimizer)
     if decay is None:
         return None
-    require(has_one_model, "trainer.ema", decay, not_with_diloco)
+    require(has_one_model, "trainer.ema", decay, why_not)
     return MovingAverage(model, decay)
 
 

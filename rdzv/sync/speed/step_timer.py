@@ -13,7 +13,10 @@ from rdzv.sync.speed.reporter import Reporter
 
 
 class StepTimer:
-    """For each step: `begin`, `computed`, `heard` and, once the weights are updated, `end`."""
+    """For each step: `begin`, `computed`, `exchanged` and, once the weights are updated, `end`.
+
+    A step's timings are `heard` in that step or, under a mode with a delay, in a later one.
+    """
 
     def __init__(self, mode: Mode, log: Callable[[str, float], None], micro_batch: int | str | None) -> None:
         self.on_step: Callable[[Pace, int, float], None] = lambda pace, pieces, seconds: None
@@ -57,8 +60,15 @@ class StepTimer:
         last, self._last = self._last, None
         return [self._stopwatch.pace, pieces, last]
 
-    def heard(self, step: int, timings: Sequence[Any]) -> None:
+    def exchanged(self) -> None:
         self._spent = self._spent._replace(exchange=self._lap())
+
+    def waited(self, seconds: float) -> None:
+        """For an earlier step's reports, after the update. That is no part of this worker's own pace."""
+        self._spent = self._spent._replace(exchange=self._spent.exchange + seconds)
+        self._lap_began += seconds
+
+    def heard(self, step: int, timings: Sequence[Any]) -> None:
         if not self._is_evaluation:
             paces, pieces, lasts = zip(*timings, strict=True)
             self._balance.observe([Pace(*pace) for pace in paces], sum(pieces))
@@ -79,7 +89,7 @@ class StepTimer:
             self.on_step(self._stopwatch.pace, self._pieces, self._last.seconds)
 
     def merged(self) -> None:
-        self._merge_seconds = self._lap() / self._mode.settings.every
+        self._merge_seconds = self._lap() / (1 if self._mode.merges_in_background else self._mode.settings.every)
 
     def between_steps(self, group: Group) -> None:
         if self._reporter:

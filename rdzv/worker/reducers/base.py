@@ -23,7 +23,13 @@ class Sent(NamedTuple):
 
 
 class Reducer(ABC):
-    """Serves one group. For each step: `begin`, `send`, and then one of `finish`, `retry` and `interrupted`."""
+    """Serves one group. For each step: `begin`, `send`, and then one of `finish`, `retry` and `interrupted`.
+
+    A step with a `delay` has `finish_alone` in place of `finish`, and its reports are `heard_late`.
+    """
+
+    delay = 0
+    """How many steps later the reports of the step that has begun are read."""
 
     def __init__(self, state: State, group: Group, scale: LossScale, watchdog: Watchdog) -> None:
         self.group = group
@@ -53,6 +59,13 @@ class Reducer(ABC):
     @abstractmethod
     def finish(self, reports: Sequence[Report]) -> None:
         """The step is good. Unless it is an evaluation, put the mean gradients in place."""
+
+    def finish_alone(self, own: Report) -> None:
+        """This worker's own gradients are good. Make them means."""
+        raise NotImplementedError
+
+    def heard_late(self, number: int, reports: Sequence[Report], waited_seconds: float) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def retry(self, reports: Sequence[Report]) -> None:

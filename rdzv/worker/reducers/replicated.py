@@ -38,10 +38,15 @@ class ReplicatedReducer(Reducer):
         self._timer = timer
         self._buffer_sync = BufferSync(self.buffers, group)
         self._overlaps = True  # whether gradients may leave during the last backward pass
+        self._has_trained = False
+        mode.track_buffers(self.buffers)
 
     def begin(self, number: int, is_evaluation: bool) -> Share:
         share = self._timer.begin(is_evaluation)
         self._number, self._is_evaluation = number, is_evaluation
+        # A group's first step is waited for, so that every step has metrics and timings of the whole batch to go by.
+        may_be_late = self._has_trained and not is_evaluation and self.group.size > 1
+        self.delay = self._mode.delay(number) if may_be_late else 0
         self._started_exchange: Exchange | None = None
         for parameter in self._state.trainable():
             parameter.grad = None
@@ -61,7 +66,7 @@ class ReplicatedReducer(Reducer):
         packing_seconds = exchange.seconds_in_backward + time.perf_counter() - started
         self.group.flush()
         tally.settle()
-        buffers, settled_norm = self._buffer_sync.send(), float(norm)
+        buffers, settled_norm = ("0", False) if self.delay else self._buffer_sync.send(), float(norm)
         self._watchdog.made_progress()
         if exchange.is_stale:
             self._overlaps = False
@@ -77,13 +82,17 @@ class ReplicatedReducer(Reducer):
         details, weights = _details_of(reports), [each.weight for each in reports]
         self._buffer_sync.settle([each.buffers for each in details], weights)
         if not self._is_evaluation:
-            has_gradient = 0
-            for each in details:
-                has_gradient |= int(each.has_gradient, 16)
-            used = [bool(has_gradient >> index & 1) for index in range(len(self._exchange.parameters))]
-            self._exchange.finish(Totals(sum(weights), self.own_weight(reports), used))
-            self._mode.committed(self.own_weight(reports), self._number)
+            self._finish_exchange(details, sum(weights), self.own_weight(reports))
+        self._timer.exchanged()
         self._timer.heard(self._number, [each.timing for each in details])
+
+    def finish_alone(self, own: Report) -> None:
+        self._finish_exchange([own.details], own.weight, own.weight)
+        self._timer.exchanged()
+
+    def heard_late(self, number: int, reports: Sequence[Report], waited_seconds: float) -> None:
+        self._timer.waited(waited_seconds)
+        self._timer.heard(number, [each.timing for each in _details_of(reports)])
 
     def retry(self, reports: Sequence[Report]) -> None:
         if reports[self.group.rank].flags & StepFlags.OVERFLOWED:  # each worker has a scale of its own
@@ -101,6 +110,15 @@ class ReplicatedReducer(Reducer):
         if self.group.rank in ranks:
             return RdzvError(f"{what}. This worker's fp16 ends at 65504: try trainer.precision=fp32 here.")
         return GenerationBroken("a worker's loss overflowed in fp16")
+
+    def _finish_exchange(self, details: Sequence[_Details], weight: float, own_weight: float) -> None:
+        has_gradient = 0
+        for each in details:
+            has_gradient |= int(each.has_gradient, 16)
+        used = [bool(has_gradient >> index & 1) for index in range(len(self._exchange.parameters))]
+        self._exchange.finish(Totals(weight, own_weight, used))
+        self._mode.committed(self.group, own_weight, self._number)
+        self._has_trained = True
 
     @property
     def _exchange(self) -> Exchange:

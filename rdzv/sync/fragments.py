@@ -1,0 +1,62 @@
+"""Cutting the weights into fragments of equal size. A cut may go through a tensor."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+
+class Span(NamedTuple):
+    """A part of one tensor. It counts real numbers in row-major order, whatever the tensor's layout in memory."""
+
+    name: str
+    first: int
+    end: int
+
+    def of(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """A view, if the tensor is contiguous."""
+        return _flat(tensors[self.name].detach())[self.first : self.end]
+
+    @contextmanager
+    def editing(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[torch.Tensor]:
+        tensor = tensors[self.name].detach()
+        whole = tensor.contiguous()
+        yield _flat(whole)[self.first : self.end]
+        if whole is not tensor:
+            tensor.copy_(whole)
+
+
+class Fragment(NamedTuple):
+    spans: list[Span]
+    size: int
+
+    def split(self, values: torch.Tensor) -> Iterator[tuple[Span, torch.Tensor]]:
+        """Each span, with its part of a vector that has a number for each of the fragment's."""
+        parts = values.split([span.end - span.first for span in self.spans]) if self.spans else ()
+        return zip(self.spans, parts, strict=True)
+
+
+def count_numbers(tensor: torch.Tensor) -> int:
+    return tensor.numel() * (2 if tensor.is_complex() else 1)
+
+
+def cut(tensors: Mapping[str, torch.Tensor], count: int) -> list[Fragment]:
+    """Their sizes differ by one number at most."""
+    total = sum(map(count_numbers, tensors.values()))
+    bounds = [total * index // count for index in range(count + 1)]
+    fragments = [Fragment([], bounds[index + 1] - bounds[index]) for index in range(count)]
+    index = position = 0
+    for name, tensor in tensors.items():
+        start, end = position, position + count_numbers(tensor)
+        while position < end:
+            while bounds[index + 1] <= position:
+                index += 1
+            stop = min(end, bounds[index + 1])
+            fragments[index].spans.append(Span(name, position - start, stop - start))
+            position = stop
+    return fragments
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
