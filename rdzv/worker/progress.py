@@ -33,12 +33,14 @@ class RunProgress:
         """For a new step to add to."""
         return BadSamples(self._settings.skip_bad_samples, self.position.bad_samples)
 
-    def advance(self, validation: dict[str, float] | None, newly_skipped: Collection[str]) -> None:
+    def advance(self, validation: dict[str, float] | None) -> None:
         """By one step or, given its metrics, by an evaluation."""
         if validation is None:
             self.position = self.position.after_step()
         else:
             self.position = self.position.after_evaluation(validation, self._monitor)
+
+    def skip(self, newly_skipped: Collection[str]) -> None:
         if newly_skipped:
             skipped = tuple(sorted({*self.position.bad_samples, *newly_skipped}))
             self.position = self.position.model_copy(update={"bad_samples": skipped})

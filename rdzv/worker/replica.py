@@ -140,6 +140,8 @@ class Replica(Worker):
         standby.ran_dry(dry_run.batch_seconds, dry_run.pieces, time.monotonic() - started)
 
     def _leave_group(self) -> None:
+        if self._machine:
+            self._machine.give_up_on_reports()
         super()._leave_group()
         self._workload.left_group()
         self._is_running_dry = False
@@ -160,6 +162,8 @@ class Replica(Worker):
 
     def _between_steps(self, group: Group, outcome: Outcome) -> None:
         """Every worker has heard the same flags, and so takes the same turns here."""
+        if outcome.is_own_repeat:
+            return
         if outcome.metrics is not None:
             self._timer.end()
         position = self._progress.position
@@ -171,6 +175,9 @@ class Replica(Worker):
             self._timer.merged()
         elif saves or disbands:
             self._mode.merge(group, position.step)
+        elif self._mode.merges_in_background:
+            self._mode.merge_in_background(group, position.step)
+            self._timer.merged()
         if saves and group.is_first_on_node:
             self._save()
         if disbands:
@@ -181,10 +188,15 @@ class Replica(Worker):
             self._leave_group()
         elif outcome.has_successor:
             self._move_to(self._cluster.take_successor)
-        elif evaluation_is_next or (position.validation is None and position.step % ALIGN_EVERY_STEPS == 0):
+        elif evaluation_is_next or (position.validation is None and self._may_have_drifted):
             self._healer.align(group)
         else:
             self._timer.between_steps(group)
+
+    @property
+    def _may_have_drifted(self) -> bool:
+        """Merges in the background keep pulling the copies to the same bits, and no step is to wait for more."""
+        return self.steps_done % ALIGN_EVERY_STEPS == 0 and not self._mode.delay(self.steps_done)
 
     def _save(self) -> None:
         self._outputs.save(self._state, self._progress.position)

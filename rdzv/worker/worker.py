@@ -84,12 +84,15 @@ class Worker(ABC):
         Audio: the pair (samples, samples per second), with floats from -1 to 1.
         """
         self._require_entered()
+        self._log_at(self.steps_done, tag, value)
+
+    def _log_at(self, step: int, tag: str, value: Any) -> None:
         try:
             encoded = as_value(value)
         except Exception as error:  # drawing a figure may raise anything, and no report is worth the run
             warn(f"Cannot log `{tag}`, so it is left out. {str(error).rstrip('.')}.")
         else:
-            self._outputs.outbox.add(plain_name(str(tag)), self._progress.position.step, encoded)
+            self._outputs.outbox.add(plain_name(str(tag)), step, encoded)
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
@@ -235,9 +238,9 @@ class Worker(ABC):
 
     def _record(self, step: Step, own_weight: float, weight: float) -> None:
         for name, value in step.metrics.items():
-            self.log(f"{'val' if step.is_evaluation else 'train'}/{name}", value)
+            self._log_at(step.number, f"{'val' if step.is_evaluation else 'train'}/{name}", value)
         if not step.is_evaluation:
-            self.log("cluster/nodes", self.nodes)
+            self._log_at(step.number, "cluster/nodes", self.nodes)
             self._status.committed(step.number, step.metrics.get("loss"), own_weight, weight)
             if step.number == 1:
                 self.log(HPARAMS, json.dumps(hyperparameters(self._settings)))
