@@ -11,7 +11,7 @@ from torch import nn
 
 import rdzv
 from rdzv.group.gloo import GlooGroup
-from rdzv.sync import modes
+from rdzv.sync import modes, streaming
 from rdzv.sync.fragments import cut
 from rdzv.sync.quantizing import BLOCK, dequantize, quantize, quantized_bytes
 from rdzv.sync.streaming import StreamedRounds
@@ -109,7 +109,8 @@ def test_only_stream_has_its_defaults_and_what_the_user_gives_wins():
 
 
 @pytest.mark.parametrize(("bits", "delay"), [(4, 1), (8, 3)])
-def test_the_copies_follow_a_plain_loop_and_end_with_the_same_bits(on_two, bits, delay):
+def test_the_copies_follow_a_plain_loop_and_end_with_the_same_bits(on_two, monkeypatch, bits, delay):
+    monkeypatch.setattr(streaming, "_CHUNK", BLOCK)
     steps, early, shares, rate, decay = 20, 6, [0.75, 0.25], 0.8, 0.5
     gradients = torch.randn(steps, 2, 300, dtype=torch.float64)
 

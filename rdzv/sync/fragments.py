@@ -1,7 +1,8 @@
 """Cutting the weights into fragments of equal size. A cut may go through a tensor."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,10 @@ class Fragment(NamedTuple):
         parts = values.split([span.end - span.first for span in self.spans]) if self.spans else ()
         return zip(self.spans, parts, strict=True)
 
+    def chunks(self, size: int) -> list["Fragment"]:
+        """Each has this size, but for the last."""
+        return _cut_at(self.spans, [*range(0, self.size, size), self.size])
+
 
 def count_numbers(tensor: torch.Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
@@ -43,18 +48,21 @@ def count_numbers(tensor: torch.Tensor) -> int:
 
 def cut(tensors: Mapping[str, torch.Tensor], count: int) -> list[Fragment]:
     """Their sizes differ by one number at most."""
-    total = sum(map(count_numbers, tensors.values()))
-    bounds = [total * index // count for index in range(count + 1)]
-    fragments = [Fragment([], bounds[index + 1] - bounds[index]) for index in range(count)]
+    spans = [Span(name, 0, count_numbers(tensor)) for name, tensor in tensors.items()]
+    total = sum(span.end for span in spans)
+    return _cut_at(spans, [total * index // count for index in range(count + 1)])
+
+
+def _cut_at(spans: Sequence[Span], bounds: Sequence[int]) -> list[Fragment]:
+    fragments = [Fragment([], end - first) for first, end in pairwise(bounds)]
     index = position = 0
-    for name, tensor in tensors.items():
-        start, end = position, position + count_numbers(tensor)
-        while position < end:
+    for name, first, end in spans:
+        while first < end:
             while bounds[index + 1] <= position:
                 index += 1
-            stop = min(end, bounds[index + 1])
-            fragments[index].spans.append(Span(name, position - start, stop - start))
-            position = stop
+            size = min(end - first, bounds[index + 1] - position)
+            fragments[index].spans.append(Span(name, first, first + size))
+            first, position = first + size, position + size
     return fragments
 
 

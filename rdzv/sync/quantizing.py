@@ -13,10 +13,10 @@ def quantized_bytes(count: int, bits: int) -> int:
 
 def quantize(values: torch.Tensor, bits: int) -> torch.Tensor:
     """A vector of fp32 as bytes: the scales, and then the codes. Each number goes to the nearest level."""
-    blocks = functional.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
+    blocks = (functional.pad(values, (0, missing)) if (missing := -len(values) % BLOCK) else values).view(-1, BLOCK)
     top = _top_level(bits)
     scales = blocks.abs().amax(1, keepdim=True).div_(top).clamp_min_(torch.finfo(torch.float32).tiny)
-    codes = (blocks / scales).add_(top + 0.5).view(-1).to(torch.uint8)  # the cast rounds down
+    codes = (blocks / scales).add_(top + 0.5).view(-1).int().byte()  # `int` rounds down, and faster than `byte` would
     if bits == 4:
         low, high = codes.view(2, len(codes) // 2)
         codes = low | high << 4

@@ -9,6 +9,7 @@ outer momentum on top of the optimizer's own makes short rounds unstable.
 
 from collections import deque
 from collections.abc import Mapping
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -19,11 +20,12 @@ from rdzv.sync.buffers import BufferBackup
 from rdzv.sync.copied_buffers import copy_buffers
 from rdzv.sync.diloco import Copy, Rounds
 from rdzv.sync.fragments import Fragment, Span, cut
-from rdzv.sync.quantizing import dequantize, quantize
+from rdzv.sync.quantizing import BLOCK, dequantize, quantize, quantized_bytes
 from rdzv.sync.settings import Sync
 
 EARLY_ROUND_STEPS = 4
-_WEIGHT_BYTES = 8  # a message is the weight of its samples, and then the change
+_CHUNK = 2048 * BLOCK  # so many numbers are worked on at a time, and stay in the CPU's cache
+_WEIGHT_BYTES = 8  # a message is the weight of its samples, and then each chunk's change
 
 
 class _InFlight(NamedTuple):
@@ -90,33 +92,34 @@ class StreamedRounds(Rounds):
         return fragments[(turn - 1) % len(fragments)]
 
     def _message(self, turn: int, steps_since_last: int) -> torch.Tensor:
-        fragment = self._fragment_of(turn)
-        change = torch.empty(fragment.size, dtype=torch.float32, device="cpu")
-        for span, part in fragment.split(change):
-            torch.sub(span.of(self._parameters).cpu(), span.of(self._anchors), out=part)
         weight = torch.tensor([sum(list(self._weights)[-steps_since_last:])], dtype=torch.float64, device="cpu")
-        return torch.cat([weight.view(torch.uint8), quantize(change, self._settings.bits)])
+        changes = map(self._quantized_change, self._fragment_of(turn).chunks(_CHUNK))
+        return torch.cat([weight.view(torch.uint8), *changes])
+
+    def _quantized_change(self, chunk: Fragment) -> torch.Tensor:
+        change = torch.empty(chunk.size, dtype=torch.float32, device="cpu")
+        for span, part in chunk.split(change):
+            torch.sub(span.of(self._parameters).cpu(), span.of(self._anchors), out=part)
+        return quantize(change, self._settings.bits)
 
     def _finish_oldest(self) -> None:
         group, turn, _, arrival = self._in_flight.popleft()
         self._finish(turn, arrival(), group.rank)
 
     def _finish(self, turn: int, messages: torch.Tensor, rank: int) -> None:
-        """All workers add the changes in the order of the ranks, so they get the same anchors."""
-        fragment = self._fragment_of(turn)
         weights = [each[:_WEIGHT_BYTES].clone().view(torch.float64).item() for each in messages]
-        weights = weights if sum(weights) else [1.0] * len(weights)
-        mean = torch.zeros(fragment.size, dtype=torch.float32, device="cpu")
-        for source, message in enumerate(messages):
-            change = dequantize(message[_WEIGHT_BYTES:], fragment.size, self._settings.bits)
-            if source == rank:
-                sent = change.clone()
-            mean.add_(change.mul_(weights[source] / sum(weights)))
-        for span, part in fragment.split(mean):
-            self._outer_step(turn, span, part)
-        for span, correction in fragment.split(mean.sub_(sent)):
-            with span.editing(self._parameters) as values:
-                values.add_(correction.to(values.device))
+        shares = [each / sum(weights) if sum(weights) else 1 / len(weights) for each in weights]
+        end = _WEIGHT_BYTES
+        for chunk in self._fragment_of(turn).chunks(_CHUNK):
+            first, end = end, end + quantized_bytes(chunk.size, self._settings.bits)
+            changes = [dequantize(each[first:end], chunk.size, self._settings.bits) for each in messages]
+            # In the order of the ranks, so that all workers get the same anchors.
+            mean = reduce(torch.Tensor.add_, map(torch.mul, changes, shares))
+            for span, part in chunk.split(mean):
+                self._outer_step(turn, span, part)
+            for span, correction in chunk.split(mean.sub_(changes[rank])):
+                with span.editing(self._parameters) as values:
+                    values.add_(correction.to(values.device))
         self._outer_steps = turn
 
     def _outer_step(self, turn: int, span: Span, change: torch.Tensor) -> None:
