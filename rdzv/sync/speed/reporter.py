@@ -64,7 +64,8 @@ class Reporter:
             return
         settings = self._mode.settings
         if self._was_warming_up:
-            gain = advice.gains_of_modes(profile, "exact", self._costs(group))[settings.mode]
+            gains = advice.gains_of_modes(profile, "exact", self._costs(group))
+            gain = gains.get(settings.mode) or gains["diloco"]  # which `stream` is at least as fast as
             after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
             say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
         elif advice.is_good(profile):
