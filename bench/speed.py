@@ -22,7 +22,7 @@ from tests.harness.processes import until
 from tests.workload.job import commits, trains
 
 RACE = ["-m", "bench.loops.race"]
-LOSSY_STEPS = rdzv.Sync().every  # of powersgd and diloco: one whole round
+LOSSY_STEPS = rdzv.Sync().every  # one whole round of diloco
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Case:
     last_rate: str | None = None  # of the last node, if its link is slower
 
 
-MODES = ("exact", "half", "powersgd", "diloco")
+MODES = ("exact", "half", "powersgd", "diloco", "stream")
 CASES = [
     Case("speeds 1 : 2 : 4, 1M parameters, 1 Gbit/s (sleep)", "1", "1gbit", 21, (0.06, 0.12, 0.24), 30, peer_steps=8),
     Case(
@@ -48,7 +48,7 @@ CASES = [
         "1gbit",
         42,
         (0.02, 0.04, 0.08),
-        40,
+        120,
         peer_steps=4,
         trainer_micro_batch=4,
     ),
@@ -114,7 +114,7 @@ def _together(case: Case, system: str) -> tuple[float, str]:
                 node = pc.start(BIN / "torchrun", *static, *script, env=variables)
             else:
                 node = pc.torchrun(*script, nnodes=len(pcs), env=variables)
-        steps = {"ddp": case.peer_steps, "powersgd": LOSSY_STEPS, "diloco": LOSSY_STEPS}.get(system)
+        steps = {"ddp": case.peer_steps, **dict.fromkeys(("powersgd", "diloco", "stream"), LOSSY_STEPS)}.get(system)
         speed = _steps_per_second(pcs[0], steps or case.steps)
         if system == "exact":
             node.expect("The cluster is")

@@ -161,15 +161,15 @@ def stream() -> None:
     with _machines(case.pcs) as machines:
         nodes = _start(case, machines, case.pcs, nnodes="1:8", sync="stream", STEPS=steps)
         began = _began(machines)
-        nodes[0].expect("has finished", seconds=900)
-        stored = time.time() - began
+        nodes[0].wait(seconds=900)
+        ended = time.time() - began
         trained = max(commits(machine)[-1].time for machine in machines) - began
         print(*(node.output for node in nodes), sep="\n", file=sys.stderr)
     print(
-        "| Case | Seconds to the last step | ÷ one node | Seconds until it is on the coordinator |\n|---|---|---|---|"
+        "| Case | Seconds to the last step | ÷ one node | Seconds until it is stored, and torchrun has ended |\n|---|---|---|---|"
     )
     print(
-        f"| {case.name}, `sync=stream`, {steps} steps | {trained:.1f} | {steps / trained / alone:.2f} | {stored:.1f} |"
+        f"| {case.name}, `sync=stream`, {steps} steps | {trained:.1f} | {steps / trained / alone:.2f} | {ended:.1f} |"
     )
 
 

@@ -125,12 +125,15 @@ def test_a_spare_is_told_why_and_what_would_put_it_to_use():
     assert told(cluster((0.4, 100), (0.4, 100)), **modes) == (
         "b is on standby: a step takes 400 ms without it, and 3.4 s with it. "
         "The link carries 100 Mbit/s, with a round trip of 0.0 ms. "
-        "To put it to use: sync=stream (2.0 times as fast). With trainer.standby=off it trains anyway."
+        "To put it to use (see docs/speed.md): sync=stream (2.0 times as fast). With trainer.standby=off it trains anyway."
     )
     assert "sync=half (1.3 times" in told(cluster((1, 450), (1, 450)), half=modes["half"])
     assert "trainer.global_batch 8 times as large (1.7" in told(cluster((0.5, 1000), (0.5, 1000)))
     one_piece = told(cluster((1, 1000), (1, 1000), millions=0, pieces=1))
-    assert "too little of the batch. To put it to use: trainer.micro_batch 2 times smaller (2.0" in one_piece
+    assert (
+        "too little of the batch. To put it to use (see docs/speed.md): trainer.micro_batch 2 times smaller (2.0"
+        in one_piece
+    )
     assert "No setting would make it pay." in told(cluster((1, 1000), (50, 1000), millions=0))
 
 

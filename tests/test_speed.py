@@ -115,6 +115,7 @@ def test_the_advice_names_what_would_help():
             "sync=half": 5 / 3,
             "sync=powersgd": 5 / 1.14,
             "sync=diloco": 5 / 1.11,
+            "sync=stream": 5 / 1.1,
             "trainer.global_batch 16 times as large": 4,
             "big alone": 2.5,
         },
@@ -124,7 +125,7 @@ def test_the_advice_names_what_would_help():
     assert gains["trainer.micro_batch half as large"] == 1.33
     assert "sync=half" not in gains
     _, gains = advise([Pace(0.5)] * 2, [Spent(2, compute=1, exchange=4)] * 2, round_trip=3.9)
-    assert not [change for change in gains if "sync=" in change], "no mode shortens a round trip"
+    assert [change for change in gains if "sync=" in change] == ["sync=stream"], "no other mode saves a round trip"
     _, gains = advise([Pace(0.5), Pace(1), Pace(0.5)], [Spent(2, compute=1, exchange=4)] * 3, links=[10, 10, 1])
     assert gains["leaving far out"] == pytest.approx(5 / (2 + 0.3), abs=0.01)
 

@@ -7,6 +7,8 @@ import pytest
 import rdzv
 from rdzv.base.timeouts import timeouts
 from rdzv.membership.records import Link
+from rdzv.sync.speed import reporter
+from rdzv.sync.speed.profile import Profile
 from rdzv.worker.cluster import meter, standby
 from rdzv.worker.workload import Timing, Workload
 from tests.in_process.links import this_node
@@ -121,6 +123,15 @@ def test_nodes_that_start_together_choose_before_the_first_step_and_keep_their_m
     assert (b.commits[0], a.commits) == ((1, 2), [])
     c.kill()
     a.trains(workers=2)
+    run.finish(a, b)
+
+
+def test_a_run_says_when_its_minimum_of_nodes_keeps_it_slow(run, monkeypatch):
+    monkeypatch.setattr(reporter, "VERDICT_SECONDS", 0)
+    monkeypatch.setattr(Profile, "speedup", 0.5)
+    run.nnodes = (2, 8)
+    a, b = run.start("ab")
+    a.expect("The minimum of --nnodes, 2, keeps this run slow")
     run.finish(a, b)
 
 

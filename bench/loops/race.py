@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -74,8 +75,8 @@ elif system == "ddp":
     wrapped, workers = nn.parallel.DistributedDataParallel(model), dist.get_world_size()
     plain_loop(partial(loss_of, wrapped), pieces // workers, workers, wrapped.no_sync)
 else:
-    warmup_steps = int(os.environ.get("WARMUP_STEPS", rdzv.Sync().warmup_steps))
-    sync = rdzv.Sync(mode=system, warmup_steps=warmup_steps)  # type: ignore[arg-type]
+    sync = rdzv.Sync(mode=system)  # type: ignore[arg-type]
+    sync = replace(sync, warmup_steps=int(os.environ.get("WARMUP_STEPS", sync.warmup_steps)))
     settings = rdzv.Settings(steps=int(os.environ.get("STEPS", 10**9)), sync=sync)
     with rdzv.Replica({"model": model, "optimizer": optimizer}, settings) as replica:
         for step in replica.steps():

@@ -191,7 +191,7 @@ class Replica(Worker):
         elif evaluation_is_next or (position.validation is None and self._may_have_drifted):
             self._healer.align(group)
         else:
-            self._timer.between_steps(group)
+            self._timer.between_steps(group, self._cluster.why_all_train)
 
     @property
     def _may_have_drifted(self) -> bool:

@@ -16,7 +16,7 @@ from rdzv.worker.settings import Settings
 
 SHORTEST_WINDOW_SECONDS, LONGEST_WINDOW_SECONDS = 2, 10
 FEWEST_STEPS, MOST_STEPS = 3, 1000  # in that window
-ADVISED_MODES: tuple[ModeName, ...] = ("half",)
+ADVISED_MODES: tuple[ModeName, ...] = ("half", "stream")
 
 
 class Timing(NamedTuple):
@@ -69,8 +69,9 @@ class Workload:
         return self._mode.traffic(step)
 
     def traffic_of_other_modes(self) -> dict[str, Traffic]:
+        """Another mode starts another run, so this is for the middle of one."""
         others = [name for name in ADVISED_MODES if name != self._settings.sync.mode]
-        return {name: modes.choose(self._state.names, Sync(mode=name)).traffic(1) for name in others}
+        return {name: modes.traffic_of(self._state.names, Sync(mode=name), self.steps // 2) for name in others}
 
     def stepped(self, pace: Pace, pieces: int, seconds: float) -> None:
         is_from_first_step = pace.wants_trial and not pace.per_step  # which starts loaders and compiles

@@ -20,7 +20,8 @@ class Costs:
     compressing_seconds: float
     merge_every: int
     warmup_steps: int
-    round_trip: float  # seconds of a sum that carries nothing, which no mode can save
+    round_trip: float  # seconds of a sum that carries nothing, which only `stream` can save
+    streamed_fraction: float = 0  # of the bytes, to each peer
 
 
 def table(profile: Profile) -> str:
@@ -45,11 +46,12 @@ def verdict(profile: Profile) -> str:
     )
 
 
-def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float]) -> str:
+def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, float], why_all_train: str = "") -> str:
     """`links` has the speed of each node's link, in any unit. If it is empty, no node is advised to leave."""
+    fewer_nodes = dict(_gains_of_fewer_nodes(profile, links))
     after = dict.fromkeys(("powersgd", "diloco"), f", after its {costs.warmup_steps} exact steps")
     options = {f"sync={name}{after.get(name, '')}": gain for name, gain in gains_of_modes(profile, mode, costs).items()}
-    options |= dict(_gains_of_other_changes(profile, links))
+    options |= dict(_gains_of_other_batches(profile)) | fewer_nodes
     lines = [
         f"  {change}: {gain:.2f} times as fast as now"
         for change, gain in sorted(options.items(), key=lambda option: -option[1])
@@ -57,6 +59,8 @@ def advice(profile: Profile, mode: ModeName, costs: Costs, links: Mapping[str, f
     ]
     if not lines:
         return "No setting would help much."
+    if why_all_train and max(fewer_nodes.values()) >= WORTH_A_CHANGE:
+        lines.append(why_all_train)
     return "\n".join(["What to expect of each change (docs/speed.md says what it gives up):", *lines])
 
 
@@ -67,16 +71,17 @@ def gains_of_modes(profile: Profile, mode: ModeName, costs: Costs) -> dict[str, 
     last = profile.last_to_arrive
     trip = min(costs.round_trip, last.exchange)
     whole = (last.exchange - trip + last.ahead) * (2 if mode == "half" else 1)  # to send all in 32 bits
+    rest = profile.seconds - profile.sync_seconds
     syncs = {
         "half": trip + last.packing + max(0, whole / 2 - last.ahead),
         "powersgd": 2 * trip + costs.compressing_seconds + whole * costs.compressed_fraction,
         "diloco": trip + (2 * trip + whole / 2 + 2 * costs.compressing_seconds) / costs.merge_every,
+        "stream": costs.compressing_seconds + max(0, whole * costs.streamed_fraction * len(profile.paces) / 2 - rest),
     }
-    rest = profile.seconds - profile.sync_seconds
     return {name: profile.seconds / (rest + sync) for name, sync in syncs.items() if name != mode}
 
 
-def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+def _gains_of_other_batches(profile: Profile) -> Iterator[tuple[str, float]]:
     paces, pieces, seconds = profile.paces, profile.pieces, profile.seconds
     overhead = max(profile.sync_seconds, seconds - best_seconds(paces, pieces))
     for factor in BATCH_FACTORS:
@@ -87,7 +92,9 @@ def _gains_of_other_changes(profile: Profile, links: Mapping[str, float]) -> Ite
     halved = [pace._replace(per_piece=pace.per_piece / 2) for pace in paces]
     yield "trainer.micro_batch half as large", seconds / (best_seconds(halved, 2 * pieces) + overhead)
 
-    alone = profile.alone
+
+def _gains_of_fewer_nodes(profile: Profile, links: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+    alone, seconds = profile.alone, profile.seconds
     if links:
         node = min(links, key=lambda node: _seconds_without(node, profile, links))
         yield f"leaving {profile.name_of(node)} out", seconds / _seconds_without(node, profile, links)

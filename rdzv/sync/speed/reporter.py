@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from rdzv.base.console import say
 from rdzv.group.base import Group
 from rdzv.sync.modes import Mode
+from rdzv.sync.quantizing import BLOCK, quantized_bytes
 from rdzv.sync.speed import advice
 from rdzv.sync.speed.balance import Pace
 from rdzv.sync.speed.links import measure_links, measure_round_trip
 from rdzv.sync.speed.profile import Profile, Spent
+from rdzv.sync.streaming import EARLY_ROUND_STEPS
 
 SETTLING_STEPS, SETTLING_SECONDS = 4, 15  # whichever ends first; shares follow the speeds by then
 POINT_SECONDS = 2
@@ -57,15 +59,14 @@ class Reporter:
                 self._to_report, self._reported_speedup = profile, profile.speedup
             self._verdict = _Window()
 
-    def report(self, group: Group) -> None:
+    def report(self, group: Group, why_all_train: Callable[[], str] = str) -> None:
         """All workers call this between steps, because a forecast has to time the links."""
         profile, self._to_report = self._to_report, None
         if profile is None:
             return
         settings = self._mode.settings
         if self._was_warming_up:
-            gains = advice.gains_of_modes(profile, "exact", self._costs(group))
-            gain = gains.get(settings.mode) or gains["diloco"]  # which `stream` is at least as fast as
+            gain = advice.gains_of_modes(profile, "exact", self._costs(group))[settings.mode]
             after = f"After step {settings.warmup_steps}, expect {gain * profile.speedup:.2f}."
             say(f"The exact warm-up runs at {profile.speedup:.2f} times the speed of the fastest node alone. {after}")
         elif advice.is_good(profile):
@@ -73,7 +74,8 @@ class Reporter:
         else:
             links = measure_links(group) if group.node_count > 2 and group.is_direct else {}
             relay = "" if group.is_direct else "\nA direct group would be faster than the relay: see `rdzv doctor`."
-            say(f"{advice.verdict(profile)}\n{advice.advice(profile, settings.mode, self._costs(group), links)}{relay}")
+            changes = advice.advice(profile, settings.mode, self._costs(group), links, why_all_train())
+            say(f"{advice.verdict(profile)}\n{changes}{relay}")
 
     def _has_changed(self, speedup: float) -> bool:
         if not self._reported_speedup:
@@ -95,6 +97,7 @@ class Reporter:
             merge_every=settings.every,
             warmup_steps=settings.warmup_steps,
             round_trip=round_trip,
+            streamed_fraction=quantized_bytes(BLOCK, settings.bits) / (4 * BLOCK * EARLY_ROUND_STEPS),
         )
 
 

@@ -27,7 +27,11 @@ def explain(forecast: Forecast, spare: Node, chosen: Nodes, other_modes: Mapping
     changes = [
         f"{change} ({gain:.1f} times as fast)" for change, gain in _changes(forecast, together, chosen, other_modes)
     ]
-    uses = f"To put it to use: {', or '.join(changes)}." if changes else "No setting would make it pay."
+    uses = (
+        f"To put it to use (see docs/speed.md): {', or '.join(changes)}."
+        if changes
+        else "No setting would make it pay."
+    )
     return f"{why} {uses} With trainer.standby=off it trains anyway."
 
 

@@ -91,9 +91,9 @@ class StepTimer:
     def merged(self) -> None:
         self._merge_seconds = self._lap() / (1 if self._mode.merges_in_background else self._mode.settings.every)
 
-    def between_steps(self, group: Group) -> None:
+    def between_steps(self, group: Group, why_all_train: Callable[[], str]) -> None:
         if self._reporter:
-            self._reporter.report(group)
+            self._reporter.report(group, why_all_train)
 
     def _lap(self) -> float:
         now = time.perf_counter()

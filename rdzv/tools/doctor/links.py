@@ -59,7 +59,7 @@ def link_checks(everyone: Sequence[Findings], silent: Sequence[str], has_hub: bo
     if slowest and (slowest.mbit_per_second or 0) < SLOW_MBIT:
         detail = f"{slowest.source} receives from {slowest.target} at {slowest.mbit_per_second:.0f} Mbit/s"
         yield warning(
-            "speed", detail, "Use a cable and a Gigabit switch, or sync=diloco. A live run also takes its share."
+            "speed", detail, "Use a cable and a Gigabit switch, or sync=stream. A live run also takes its share."
         )
 
 

@@ -54,6 +54,10 @@ class Cluster:
         """Whether another node could join so many."""
         return False
 
+    def why_all_train(self) -> str:
+        """Why no slow node of the present group can go on standby, if the user could change that."""
+        return ""
+
     def tend_successor(self) -> bool:
         """Have a group with any newcomers form behind the training. True once it has. Never waits."""
         return False

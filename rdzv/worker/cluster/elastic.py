@@ -120,6 +120,16 @@ class ElasticCluster(Cluster):
     def has_room(self, nodes: int) -> bool:
         return nodes < self._launch.max_nodes
 
+    def why_all_train(self) -> str:
+        if not (self.hub and (view := self._session.view).members):
+            return ""
+        seating = decisions.seat(view)
+        if seating.nodes <= (fewest := seating.senior.min_nodes):
+            return f"The minimum of --nnodes, {fewest}, keeps this run slow. With 1, slow nodes would go on standby."
+        if not all(member.speed for member in seating.candidates):
+            return "No node goes on standby, as one has trainer.standby=off, or its loop does not ask for its share."
+        return ""
+
     def tend_successor(self) -> bool:
         present, view = self._present, self._session.view
         assert present is not None
