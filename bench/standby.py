@@ -165,9 +165,7 @@ def stream() -> None:
         ended = time.time() - began
         trained = max(commits(machine)[-1].time for machine in machines) - began
         print(*(node.output for node in nodes), sep="\n", file=sys.stderr)
-    print(
-        "| Case | Seconds to the last step | ÷ one node | Seconds until it is stored, and torchrun has ended |\n|---|---|---|---|"
-    )
+    print("| Case | Seconds to the last step | ÷ one node | Seconds until torchrun has ended |\n|---|---|---|---|")
     print(
         f"| {case.name}, `sync=stream`, {steps} steps | {trained:.1f} | {steps / trained / alone:.2f} | {ended:.1f} |"
     )

@@ -125,7 +125,8 @@ def test_a_spare_is_told_why_and_what_would_put_it_to_use():
     assert told(cluster((0.4, 100), (0.4, 100)), **modes) == (
         "b is on standby: a step takes 400 ms without it, and 3.4 s with it. "
         "The link carries 100 Mbit/s, with a round trip of 0.0 ms. "
-        "To put it to use (see docs/speed.md): sync=stream (2.0 times as fast). With trainer.standby=off it trains anyway."
+        "To put it to use (see docs/speed.md): sync=stream (2.0 times as fast). "
+        "With trainer.standby=off it trains anyway."
     )
     assert "sync=half (1.3 times" in told(cluster((1, 450), (1, 450)), half=modes["half"])
     assert "trainer.global_batch 8 times as large (1.7" in told(cluster((0.5, 1000), (0.5, 1000)))
@@ -151,3 +152,9 @@ def test_a_link_that_has_recovered_ends_the_memory_of_a_wrong_forecast():
         excess.while_spare(cluster((1, mbit), (1, mbit), training="a"), now)
         remembered.append(excess.seconds > 5)
     assert remembered == [True, True, False]
+
+
+def test_a_link_that_could_not_be_timed_is_not_given_a_speed():
+    forecast = cluster((1, 1000), (1, 8e-6))
+    told = explain(forecast, forecast.nodes[1], forecast.nodes[:1], {})
+    assert "could not be timed" in told and "Mbit/s" not in told

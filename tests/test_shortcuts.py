@@ -2,6 +2,7 @@
 
 import io
 import random
+from functools import cache
 
 import numpy as np
 import pytest
@@ -89,6 +90,13 @@ def no_read_counts_as_slow(monkeypatch):
 def test_a_sample_gets_its_own_random_numbers_however_it_draws_them(draw, drawing):
     assert_same(loaded(Samples(DRAWS[draw], drawing)), seeded_one_by_one(Samples(DRAWS[draw], drawing)))
     assert isinstance(torch.default_generator, torch.Generator)
+
+
+@pytest.mark.parametrize("module", [torch, torch.random])
+def test_a_dataset_may_keep_the_generator(module):
+    kept = cache(lambda: module.default_generator)
+    dataset = Samples(lambda: torch.rand((), generator=kept()).item(), range(160))
+    assert_same(loaded(dataset), seeded_one_by_one(dataset))
 
 
 def test_collate_draws_from_the_last_samples_seed():
@@ -195,3 +203,15 @@ def test_a_backup_follows_buffers_that_are_replaced_or_registered_between_steps(
         buffer.zero_()
     backup.roll_back()
     assert (model.running_mean[0], model.new[0], model.running_var[0].item()) == (5, 1, 1 / 3)
+
+
+def test_a_backup_that_was_first_made_in_inference_mode_serves_a_training_step():
+    model = nn.BatchNorm1d(2)
+    backup = BufferBackup(model, {})
+    with torch.inference_mode():
+        backup.remember()
+    model.running_mean += 1
+    backup.remember()
+    model(torch.randn(4, 2))
+    backup.roll_back()
+    assert model.running_mean.tolist() == [1, 1]

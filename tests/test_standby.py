@@ -1,8 +1,10 @@
 """Standby in whole runs. On threads, the measurements are scripted, so that a busy machine decides as an idle one."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import rdzv
 from rdzv.base.timeouts import timeouts
@@ -10,6 +12,7 @@ from rdzv.membership.records import Link
 from rdzv.sync.speed import reporter
 from rdzv.sync.speed.profile import Profile
 from rdzv.worker.cluster import meter, standby
+from rdzv.worker.reducers import dry_run
 from rdzv.worker.workload import Timing, Workload
 from tests.in_process.links import this_node
 from tests.in_process.node import Node
@@ -81,6 +84,7 @@ def test_a_spare_goes_on_from_the_very_step_at_which_the_training_node_left(run)
     a, b = with_a_spare(run)
     a.order_to_leave()
     a.wait("left")
+    assert a.count("A node on standby goes on from there")
     b.trains()
     assert b.commits[0].step == a.commits[-1].step + 1
     a.start().expect(ON_STANDBY, times=2)
@@ -107,7 +111,9 @@ def test_a_faster_newcomer_on_a_slow_link_takes_over_without_a_step_together(run
     b = run.node("b").start()
     b.trains(workers=1)
     a.expect("a is on standby")
+    b.trains(workers=1, steps=30)
     assert b.commits[0].step == a.commits[-1].step + 1
+    assert a.count("Training with") == b.count("Training with") == 2, "the handover happened once"
     assert {each.workers for each in a.commits + b.commits} == {1}
     run.finish(a, b)
 
@@ -169,6 +175,46 @@ def test_a_loop_that_does_not_share_its_batch_uses_every_node_as_its_result_depe
     for node in nodes:
         node.wait()
     assert "is on standby" not in run.logs
+
+
+class NoMicroBatches(Node):
+    def _train(self, replica, optimizer):
+        for step in replica.steps():
+            step.share(4)
+            if step.commit() and replica.nodes == 2:
+                return
+
+
+def test_a_loop_that_cannot_be_timed_lets_a_newcomer_in(run):
+    first = run.nodes.setdefault("a", NoMicroBatches(run, "a")).start()
+    first.expect("Training with 1 worker")
+    run.nodes.setdefault("b", NoMicroBatches(run, "b")).start().wait()
+    first.wait()
+    assert "is on standby" not in run.logs
+
+
+def test_if_standby_itself_fails_all_nodes_train(run, monkeypatch):
+    a, b = with_a_spare(run)
+    monkeypatch.setattr(meter, "time_links", lambda *_: 1 / 0)
+    b.expect("Standby is off for this run.*ZeroDivisionError")
+    b.trains(workers=2)
+    run.finish(a, b)
+
+
+@pytest.mark.parametrize(("micro_batch", "pieces"), [(16, 1), ("auto", 8)])
+def test_a_dry_run_cuts_the_batch_as_a_group_would_and_does_not_time_its_first_pass(
+    tmp_path, monkeypatch, micro_batch, pieces
+):
+    clock, timed, model = [0.0], [], torch.nn.Linear(1, 1)
+    monkeypatch.setattr(dry_run, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    loader = rdzv.Loader(torch.ones(16, 1), rdzv.Order(16, 16, 16, seed=0))
+    with rdzv.Replica({"model": model}, rdzv.Settings(steps=1, directory=tmp_path, micro_batch=micro_batch)) as replica:
+        for step in replica._run_dry(SimpleNamespace(ran_dry=lambda *found: timed.extend(found))):
+            for batch, weight, _ in loader.micro_batches(step):
+                step.backward(model(batch).mean(), weight)
+                clock[0] += len(batch) if clock[0] else 1000
+            assert not step.commit()
+    assert timed == [16, pieces, 16 / pieces]
 
 
 @pytest.mark.slow

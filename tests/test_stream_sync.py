@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -103,6 +104,8 @@ def test_only_stream_has_its_defaults_and_what_the_user_gives_wins():
 
     assert keys() == keys(mode="diloco") == (200, 64, 0.6) != keys(mode="stream")
     assert keys(mode="stream", warmup_steps=200, every=64, outer_momentum=0.6) == (200, 64, 0.6)
+    assert replace(rdzv.Sync(), mode="stream") == rdzv.Sync(mode="stream")
+    assert replace(rdzv.Sync(mode="stream", every=32), mode="diloco") == rdzv.Sync(mode="diloco", every=32)
     for key, value in [("bits", 16), ("delay", 0), ("every", 2.5)]:
         with pytest.raises(rdzv.RdzvError, match=f"sync.{key}={value}: it must be"):
             rdzv.Sync(mode="stream", **{key: value})

@@ -2,6 +2,7 @@
 
 import random
 from functools import lru_cache
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ class _Spy:
     uses = 0
 
     def __init__(self, module: object, name: str) -> None:
-        self.place, self.original = (module, name), getattr(module, name)
+        self.home, self.name, self.original = vars(module), name, getattr(module, name)
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         _Spy.uses += 1
@@ -27,20 +28,22 @@ class _Spy:
         return getattr(self.original, name)
 
 
-# These show a generator's state without moving it. torch.initial_seed and fork_rng go through the second.
-_SPIES = [
-    _Spy(torch, "default_generator"),
-    _Spy(torch.random, "default_generator"),
-    _Spy(random, "getstate"),
-    _Spy(np.random, "get_state"),
-]
+class _WatchedModule(ModuleType):
+    """Gives out the real generator, since torch takes no stand-in as `generator=`, and a dataset may keep it."""
+
+    @property
+    def default_generator(self) -> torch.Generator:
+        _Spy.uses += 1
+        return _GENERATOR
+
+
+_GENERATOR = torch.default_generator
+# These show a generator's state without moving it. torch.initial_seed and fork_rng go through the first.
+_SPIES = [_Spy(torch.random, "default_generator"), _Spy(random, "getstate"), _Spy(np.random, "get_state")]
 
 
 class DrawWatch:
-    """Seeds the generators for the code in its `with`, and leaves them in a state that is of no use afterwards.
-
-    Meanwhile, torch raises a TypeError for `generator=torch.default_generator`.
-    """
+    """Seeds the generators for the code in its `with`, and leaves them in a state that is of no use afterwards."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -50,12 +53,14 @@ class DrawWatch:
         self._untouched = _Spy.uses, _state_after(self._seed)
         seed_host(self._seed)
         for spy in _SPIES:
-            setattr(*spy.place, spy)
+            spy.home[spy.name] = spy
+        torch.__class__ = torch.random.__class__ = _WatchedModule
         return self
 
     def __exit__(self, *_: object) -> None:
+        torch.__class__ = torch.random.__class__ = ModuleType
         for spy in _SPIES:
-            setattr(*spy.place, spy.original)
+            spy.home[spy.name] = spy.original
         self.saw_use = (_Spy.uses, _state()) != self._untouched
 
 

@@ -54,9 +54,8 @@ class SampleReader:
             started = time.perf_counter()
             self._read_into(samples, errors, indices)
             seconds = time.perf_counter() - started
-        watch_may_have_interfered = any(isinstance(error, TypeError) for error in errors.values())
-        self._needs_seeds = watch.saw_use or watch_may_have_interfered
-        if watch_may_have_interfered or (watch.saw_use and not self._trials_left):
+        self._needs_seeds = watch.saw_use
+        if watch.saw_use and not self._trials_left:
             return None
         if self._trials_left:
             self._trials_left -= 1

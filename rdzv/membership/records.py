@@ -13,6 +13,7 @@ from rdzv.membership.place import Place
 Role = Literal["nodes", "workers"]
 Fault = Literal["gone", "hung", "unreachable"]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+NO_LINK = 1  # the bytes a second of one that could not be timed
 
 
 class Link(BaseModel, frozen=True):

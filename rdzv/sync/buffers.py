@@ -111,6 +111,7 @@ class BufferBackup:
             self._is_saved |= {name: name in saved for name in found}
         return {name: buffer for name, buffer in found.items() if self._is_saved[name]}
 
+    @torch.inference_mode(False)  # an evaluation may be the first to need it, and a training step the next
     def _make_room(self, live: dict[str, torch.Tensor]) -> None:
         self.before, self._clones, self._lazy = {}, [], []  # freed first
         is_costly = sum(buffer.nbytes for buffer in live.values()) > CHEAP_TO_CLONE_BYTES
@@ -128,6 +129,7 @@ class BufferBackup:
 class _Parcel:
     """Room for some buffers in one block on their device, so that they travel in one copy, however many they are."""
 
+    @torch.inference_mode(False)
     def __init__(self, like: Mapping[str, torch.Tensor]) -> None:
         self.forms = _forms(like)
         sizes = [-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in like.values()]

@@ -15,11 +15,12 @@ _AFFECT_THE_RESULT: dict[ModeName, tuple[str, ...]] = {
     "diloco": _OF_DILOCO,
     "stream": (*_OF_DILOCO, "early_steps", "delay", "bits"),
 }
+_DEFAULTS = {"warmup_steps": 200, "every": 64}
 _DEFAULTS_OF_STREAM = {"warmup_steps": 0, "every": 32}
 
 
 class _DefaultInt(int):
-    """A default that `stream` replaces with its own. Its type tells it from the same value given by the user."""
+    """A default that follows the mode, also through `dataclasses.replace`. Its type tells it from a given value."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +32,13 @@ class Sync:
     bucket_mb: float = 4
     """Gradients are sent in buckets of about this size, while the last backward pass still runs."""
 
-    warmup_steps: int = _DefaultInt(200)
+    warmup_steps: int = _DefaultInt(_DEFAULTS["warmup_steps"])
     """For `powersgd`, `diloco` and `stream`: how many exact steps come first. For `stream` the default is 0."""
 
     rank: int = 16
     """For `powersgd`: the rank of the approximation that is sent for each matrix."""
 
-    every: int = _DefaultInt(64)
+    every: int = _DefaultInt(_DEFAULTS["every"])
     """For `diloco` and `stream`: steps between two merges of a weight. For `stream` the default is 32."""
 
     outer_lr: float = 1.0
@@ -53,9 +54,9 @@ class Sync:
     """For `stream`: 4 or 8, for each weight's change."""
 
     def __post_init__(self) -> None:
-        for name, of_stream in _DEFAULTS_OF_STREAM.items():
-            if isinstance(value := getattr(self, name), _DefaultInt):
-                object.__setattr__(self, name, of_stream if self.mode == "stream" else int(value))
+        for name, default in (_DEFAULTS_OF_STREAM if self.mode == "stream" else _DEFAULTS).items():
+            if isinstance(getattr(self, name), _DefaultInt):
+                object.__setattr__(self, name, _DefaultInt(default))
         self._require("mode", self.mode in get_args(ModeName), f"one of {', '.join(get_args(ModeName))}")
         self._require("bucket_mb", 0 < self.bucket_mb < float("inf"), "above 0")
         self._require("warmup_steps", self.warmup_steps >= 0, "0 or more")

@@ -1,7 +1,6 @@
 """The Replica's life: hand out steps, regroup when one fails, and store the result."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -131,13 +130,13 @@ class Replica(Worker):
         """Bad samples are for the real step to judge."""
         progress = RunProgress(replace(self._settings, evaluate_every=None, skip_bad_samples=sys.maxsize))
         progress.position = self._progress.position
-        dry_run, started = DryRun(self._state, self._scale, self._watchdog), time.monotonic()
+        dry_run = DryRun(self._state, self._scale, self._watchdog, by_samples=self._settings.micro_batch == "auto")
         self._machine = StepMachine(
             dry_run, progress, self._watchdog, own_flags=lambda: StepFlags.NONE, on_commit=self._record
         )
         self._is_running_dry = True
         yield from dry_run.steps(self._machine)
-        standby.ran_dry(dry_run.batch_seconds, dry_run.pieces, time.monotonic() - started)
+        standby.ran_dry(dry_run.batch_seconds, dry_run.pieces, dry_run.busy_seconds)
 
     def _leave_group(self) -> None:
         if self._machine:

@@ -44,4 +44,4 @@ class LeaveRequest:
         self.signal = number
         if number == signal.SIGINT and not current_console.get().muted:
             with suppress(OSError):  # not `say`: we may have interrupted it
-                os.write(2, b"Leaving after this step. Ctrl-C again stops at once.\n")
+                os.write(2, b"Leaving after this step, if one is under way. Ctrl-C again stops at once.\n")

@@ -108,6 +108,7 @@ class Worker(ABC):
     ) -> None:
         self._watchdog.begin(None)
         is_spare = bool(self._cluster.standby and self._cluster.standby.is_spare)
+        has_spares = bool(self._cluster.standby and self._cluster.standby.has_spares)
         self._others_go_on |= is_spare
         if not self._others_go_on:
             self._status.stopped(self._step_held)
@@ -130,7 +131,7 @@ class Worker(ABC):
             elif self._others_go_on:
                 say(f"Left run {self.run} after step {self.steps_done}. The others go on.")
             else:
-                self._hand_over(saved, has_crashed)
+                self._hand_over(saved, has_crashed, has_spares)
 
     @property
     @abstractmethod
@@ -183,7 +184,7 @@ class Worker(ABC):
         self._leave.listen()
         opened.callback(self._leave.close)
 
-    def _hand_over(self, saved: int, has_crashed: bool) -> None:
+    def _hand_over(self, saved: int, has_crashed: bool, has_spares: bool) -> None:
         """Wait for the last save, and say where it is."""
         outputs = self._outputs
         is_delivered = outputs.deliver_before_leaving(self._leave.is_urgent, has_crashed)
@@ -200,7 +201,8 @@ class Worker(ABC):
                 "The same command on this PC delivers it, and resumes the run."
             )
         elif saved:
-            say(f"Run {self.run} is saved at step {saved}. The same command resumes it.")
+            sequel = "A node on standby goes on from there." if has_spares else "The same command resumes it."
+            say(f"Run {self.run} is saved at step {saved}. {sequel}")
 
     @contextmanager
     def _regrouping_on_a_fault(self) -> Iterator[None]:

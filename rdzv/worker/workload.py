@@ -37,6 +37,7 @@ class Workload:
         self._recent: deque[Timing] = deque(maxlen=MOST_STEPS)
         self._settling: list[float] = []
         self._latest = Timing()
+        self._last_dry_seconds = 0.0
         self.state_bytes = 0  # that a heal would send
         self.checkpoint_step = 0  # of the newest checkpoint that this worker could load
         self.shares_the_batch = True  # else each worker adds samples of its own, and leaving one out changes the result
@@ -74,6 +75,8 @@ class Workload:
         return {name: modes.traffic_of(self._state.names, Sync(mode=name), self.steps // 2) for name in others}
 
     def stepped(self, pace: Pace, pieces: int, seconds: float) -> None:
+        if not (pieces or self._latest.batch_seconds):
+            self.shares_the_batch = False  # or it has no micro-batches that could be timed
         is_from_first_step = pace.wants_trial and not pace.per_step  # which starts loaders and compiles
         if is_from_first_step or not (pace.per_piece and pieces):
             return
@@ -87,8 +90,10 @@ class Workload:
             self._weigh_state()
 
     def ran_dry(self, batch_seconds: float, pieces: int) -> None:
+        """The slower of the last two counts, or one lucky timing would let a spare replace its equal."""
         self.shares_the_batch = pieces > 0
-        self._latest = self._latest._replace(batch_seconds=batch_seconds, pieces=max(1, pieces))
+        slower, self._last_dry_seconds = max(batch_seconds, self._last_dry_seconds), batch_seconds
+        self._latest = self._latest._replace(batch_seconds=slower, pieces=max(1, pieces))
         self._weigh_state()
 
     def left_group(self) -> None:

@@ -61,6 +61,10 @@ class Forecast:
     def training(self) -> list[Node]:
         return [node for node in self.nodes if node.is_training]
 
+    @cached_property
+    def pieces(self) -> int:
+        return max(worker.pieces for node in self.nodes for worker in node.workers)
+
     def step_seconds(self, nodes: Nodes) -> float:
         """What was measured wins. What the model missed there, it would miss in a similar group too."""
         if self.measured_seconds and list(nodes) == self.training:
@@ -98,7 +102,7 @@ class Forecast:
         return max(compute + waiting + host, copies_behind * traffic.background_bytes / link.bytes_per_second)
 
     def compute_seconds(self, nodes: Nodes) -> float:
-        return best_seconds(self._paces(nodes), self._pieces)
+        return best_seconds(self._paces(nodes), self.pieces)
 
     def heal_seconds(self, nodes: Nodes) -> float:
         """For which the run would stand still, while its state goes to those that lack it."""
@@ -146,10 +150,6 @@ class Forecast:
 
         return {node.id: best(node) for node in self.nodes}
 
-    @cached_property
-    def _pieces(self) -> int:
-        return max(worker.pieces for node in self.nodes for worker in node.workers)
-
     def _sync_seconds(self, nodes: Nodes) -> float:
         return self.modelled_seconds(nodes) - self.compute_seconds(nodes)
 
@@ -157,4 +157,4 @@ class Forecast:
         """A dry run makes no update. Until a worker has made one, it counts as slow at that as the others."""
         guess = max(worker.update_seconds for node in self.nodes for worker in node.workers)
         workers = [worker for node in nodes for worker in node.workers]
-        return [Pace(each.batch_seconds / self._pieces, each.update_seconds or guess) for each in workers]
+        return [Pace(each.batch_seconds / self.pieces, each.update_seconds or guess) for each in workers]

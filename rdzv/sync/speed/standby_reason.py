@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from rdzv.membership.records import NO_LINK
 from rdzv.sync.speed.advice import BATCH_FACTORS, WORTH_A_CHANGE
 from rdzv.sync.speed.forecast import Forecast, Node, Nodes
 from rdzv.sync.speed.selection import GAIN_TO_GROW
 from rdzv.sync.traffic import Traffic
+
+WORTH_ANOTHER_BATCH = 1.3  # as the learning rate would have to be tuned again
 
 
 def explain(forecast: Forecast, spare: Node, chosen: Nodes, other_modes: Mapping[str, Traffic]) -> str:
@@ -20,6 +23,8 @@ def explain(forecast: Forecast, spare: Node, chosen: Nodes, other_modes: Mapping
     compute, modelled = forecast.compute_seconds(together), forecast.modelled_seconds(together)
     if GAIN_TO_GROW * compute > forecast.compute_seconds(chosen):
         why += " It would get too little of the batch."
+    if link.bytes_per_second <= NO_LINK:
+        return f"{why} Its link could not be timed. It is tried again every minute, and `rdzv doctor` can tell why."
     if modelled > GAIN_TO_GROW * compute and GAIN_TO_GROW * modelled > without:
         way = "The relay" if link.is_relayed else "The link"
         mbit, trip = 8e-6 * link.bytes_per_second, _duration(link.round_trip)
@@ -49,10 +54,10 @@ def _changes(
     modes = {f"sync={name}": gain(Forecast(forecast.nodes, traffic)) for name, traffic in other_modes.items()}
     batches = {f"trainer.global_batch {n} times as large": gain(forecast.with_batch(n)) for n in BATCH_FACTORS}
     pieces = {f"trainer.micro_batch {n} times smaller": gain(forecast.with_batch(1, n)) for n in (2, 4)}
-    for kind in (modes, pieces, batches):
+    for kind, least in ((modes, WORTH_A_CHANGE), (pieces, WORTH_A_CHANGE), (batches, WORTH_ANOTHER_BATCH)):
         best = max(kind.values(), default=0)
-        if best >= WORTH_A_CHANGE:  # the mildest change that gets near the best of its kind
-            yield next(each for each in kind.items() if each[1] >= max(WORTH_A_CHANGE, best / WORTH_A_CHANGE))
+        if best >= least:  # the mildest change that gets near the best of its kind
+            yield next(each for each in kind.items() if each[1] >= max(least, best / WORTH_A_CHANGE))
 
 
 def _duration(seconds: float) -> str:

@@ -8,7 +8,7 @@ from rdzv.group.systems import mixed_systems
 from rdzv.health.causes import probe_endpoint
 from rdzv.health.probe_server import Reply, probe
 from rdzv.health.survey import time_hub
-from rdzv.membership.records import Link, Member
+from rdzv.membership.records import NO_LINK, Link, Member
 from rdzv.membership.session import Session
 
 
@@ -21,6 +21,6 @@ def time_links(session: Session, hub: Hub, peers: Sequence[Member], seconds: flo
         if not mixed_systems([me, peer]):
             direct = probe(peer.node, endpoint, timeouts.survey_probe, seconds, both_ways=True)
         reply = time_hub(hub, seconds) if direct.failure else direct
-        rate = max(reply.bytes_per_second, 1)
+        rate = max(reply.bytes_per_second, NO_LINK)
         links[peer.node] = Link(bytes_per_second=rate, round_trip=reply.seconds, is_relayed=bool(direct.failure))
     return links

@@ -17,7 +17,7 @@ from rdzv.worker.workload import Workload
 
 MOST_PEERS_TIMED = 3
 FIRST_LINK_SECONDS, LATER_LINK_SECONDS = 0.1, 1  # the first time, the run may be waiting for the result
-MOST_BUSY_FRACTION = 0.05  # of a spare's time, in dry runs
+MOST_BUSY_FRACTION = 0.05  # of a spare's time, in the timed passes of dry runs
 NOTABLE_CHANGE, LARGE_CHANGE = 0.02, 0.25  # every member reads each new record
 OLDEST_RECORD_SECONDS = 10
 
@@ -38,6 +38,7 @@ class Meter:
     def joined(self, nodes: Collection[str]) -> None:
         """A node that was left out times its own link from now on. So would this one, at once."""
         self._links_due = self._dry_run_due = -inf
+        self._published_at = -inf  # a heal has moved its step
         if self._links:
             self._links = {node: link for node, link in self._links.items() if node in nodes or link.is_relayed}
 

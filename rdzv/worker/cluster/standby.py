@@ -10,7 +10,7 @@ from contextlib import suppress
 from math import inf, isclose
 from typing import NamedTuple
 
-from rdzv.base.console import say
+from rdzv.base.console import say, warn
 from rdzv.base.errors import RdzvError
 from rdzv.base.threads import start_thread
 from rdzv.base.timeouts import timeouts
@@ -33,6 +33,7 @@ REVIEW_EVERY_SECONDS = 0.25
 class _Gist(NamedTuple):
     chosen: list[str]
     traffic: Traffic
+    pieces: int
     seconds: float  # of a step with this node too
 
 
@@ -59,6 +60,11 @@ class Standby:
         """Whether this worker has stood aside for others."""
         view, me = self._session.view, self._session.member
         return bool(me.standby and view.members) and decisions.seat(view).is_on_standby(me)
+
+    @property
+    def has_spares(self) -> bool:
+        seating = self._seating_with_a_choice()
+        return bool(seating and any(map(seating.is_on_standby, seating.candidates)))
 
     @property
     def wants_dry_run(self) -> bool:
@@ -99,6 +105,7 @@ class Standby:
                 say(f"No longer on standby: this node trains from step {self._workload.step + 1}.")
             self._session.update(standby="", decided_in=None)
             self._aligned_in, self._explained, self.has_stood_by = self._session.generation.id, None, False
+            self._since.clear()
             self._meter.joined(nodes)
             self._review(is_patient=False)
         return bool(self._session.member.standby) and self._session.member.decided_in == self._aligned_in
@@ -117,21 +124,27 @@ class Standby:
     def _review(self, is_patient: bool = True) -> bool:
         """True once all nodes have decided."""
         with self._reviewing:
-            view, before = self._session.view, self._session.member
-            if not (seating := self._seating_with_a_choice()):
-                return True
-            is_sitting = before.id in seating.sitting
-            if is_sitting:
-                self._announce(seating)
-            else:
-                self._meter.tend_links(seating)
-            is_measuring = is_sitting and self._aligned_in == decisions.last_id(view)
-            self._meter.publish(self._aligned_in if is_measuring else None, self._excess.seconds)
-            is_settled = self._decide(view, seating, is_patient)
+            view, before, is_settled = self._session.view, self._session.member, True
+            try:
+                if seating := self._seating_with_a_choice():
+                    self._measure(view, seating)
+                    is_settled = self._decide(view, seating, is_patient)
+            except Exception as error:  # else a spare would wait for ever
+                warn(f"Standby is off for this run, so all nodes train. It failed with {error!r}.")
+                self._session.update(speed=None, standby="")
             if self._session.member != before and not self._session.troubled_seconds:
                 with suppress(RdzvError):  # the heartbeat tries again
                     self._session.publish()
             return is_settled
+
+    def _measure(self, view: View, seating: Seating) -> None:
+        is_sitting = self._session.member.id in seating.sitting
+        if is_sitting:
+            self._announce(seating)
+        else:
+            self._meter.tend_links(seating)
+        is_measuring = is_sitting and self._aligned_in == decisions.last_id(view)
+        self._meter.publish(self._aligned_in if is_measuring else None, self._excess.seconds)
 
     def _decide(self, view: View, seating: Seating, is_patient: bool) -> bool:
         me, nodes = self._session.member, timed_nodes(seating)
@@ -189,8 +202,8 @@ class Standby:
         """The reason stays word for word while its gist does, as each new one is printed on every node."""
         reason, said = self._session.member.standby, self._explained
         seconds = forecast.step_seconds([node for node in forecast.nodes if node in chosen or node is own])
-        gist = _Gist([node.id for node in chosen], forecast.traffic, seconds)
-        if not (said and said[:2] == gist[:2] and isclose(said.seconds, seconds, rel_tol=0.5)):
+        gist = _Gist([node.id for node in chosen], forecast.traffic, forecast.pieces, seconds)
+        if not (said and said[:-1] == gist[:-1] and isclose(said.seconds, seconds, rel_tol=0.5)):
             reason, self._explained = explain(forecast, own, chosen, self._workload.traffic_of_other_modes()), gist
         self._session.update(standby=reason, decided_in=decisions.last_id(view))
         self.has_stood_by = True

@@ -18,7 +18,6 @@ from rdzv.worker.step import Step, Tally
 from rdzv.worker.step_machine import StepMachine
 
 LONG_ENOUGH_SECONDS = 0.15  # of a pass, for its fixed costs not to count
-TOO_LONG_TO_REPEAT_SECONDS = 20
 MOST_TIMED_PASSES = 5
 
 
@@ -35,21 +34,23 @@ class _FirstPieces(Share):
 class DryRun(Reducer):
     """A reducer that lets no step count."""
 
-    def __init__(self, state: State, scale: LossScale, watchdog: Watchdog) -> None:
+    def __init__(self, state: State, scale: LossScale, watchdog: Watchdog, by_samples: bool) -> None:
         super().__init__(state, Alone(), scale, watchdog)
         self._state = state
-        self._share = _FirstPieces()
+        self._share = _FirstPieces(by_samples=by_samples)
         self.pieces = 0  # of the whole batch; 0 if the loop does not ask for its share
         self.batch_seconds = 0.0
+        self.busy_seconds = 0.0  # of the passes after the first, which may have compiled the model
 
     def steps(self, machine: StepMachine) -> Iterator[Step]:
         """The first pass only warms up. The next ones grow until they are long enough to time."""
-        first_seconds = yield from self._pass(machine, 1)
+        yield from self._pass(machine, 1)
         if not (pieces := next(iter(self._share.asked), 0)):
             return
-        count, times = 1, [first_seconds] if first_seconds > TOO_LONG_TO_REPEAT_SECONDS else []
+        count, times = 1, list[float]()
         while sum(times) < LONG_ENOUGH_SECONDS and len(times) < MOST_TIMED_PASSES:
             seconds = yield from self._pass(machine, count)
+            self.busy_seconds += seconds
             if count < pieces and seconds < LONG_ENOUGH_SECONDS / 2:
                 count = min(pieces, math.ceil(count * LONG_ENOUGH_SECONDS / seconds))
             else:
@@ -77,7 +78,7 @@ class DryRun(Reducer):
         """It has no peer to lose."""
 
     def _pass(self, machine: StepMachine, count: int) -> Generator[Step, None, float]:
-        self._share = _FirstPieces(count=count)
+        self._share = _FirstPieces(by_samples=self._share.by_samples, count=count)
         step, started = machine.begin(), time.perf_counter()
         yield step
         machine.end()
