@@ -184,6 +184,7 @@ class Replica(Worker):
             with suppress(GenerationBroken):
                 group.gather(None)
                 self._others_go_on = outcome.others_go_on_without(group.rank)
+                group.gather(None)  # the last exchange may be cut short by the first to regroup, so it decides nothing
             self._leave_group()
         elif outcome.has_successor:
             self._move_to(self._cluster.take_successor)
