@@ -40,7 +40,7 @@ MOST_WORKERS = 4
 # `exact` gives the same on any number of workers. `stream` on one is the control: what it does without any merging.
 CASES = (("exact", 1), ("stream", 2), ("stream", 4), ("stream", 1), ("half", 2), ("powersgd", 2), ("diloco", 2))
 MODES = ("exact", "half", "powersgd", "diloco", "stream")
-NO_SAVES = "checkpoint.every_seconds=86400"  # a save merges the copies, at a step that depends on the clock
+NO_SAVES = "checkpoint.every_seconds=86400"  # a save makes diloco merge, at a step that depends on the clock
 
 
 def overrides_of(task: str, workers: int = 2) -> list[str]:

@@ -19,6 +19,7 @@ from scripts.install import ONLY_FOR_TRAINING
 from tests.harness.lab import BIN, ROOT
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
+from train.tasks.fashion import Images
 
 pytest_plugins = ["tests.harness.serving"]
 
@@ -139,6 +140,7 @@ def test_the_containers_commands_work_outside_a_container(lan):
         check.wait("any")
         return check.popen.returncode == 0
 
+    Images("train", flip=False), Images("t10k", flip=False)  # into the cache, as the LAN has no internet
     pc = lan.machine("pc")
     assert not is_healthy(lan.mac, "coordinator")
     assert not is_healthy(pc, "node")

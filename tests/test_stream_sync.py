@@ -330,3 +330,23 @@ def test_newcomers_leavers_a_death_and_a_resume(run, is_relayed):
     run.start("ab")[0].trains(workers=2, steps=8)
     assert "Resuming from step" in a.output + b.output
     finish(run, a, b)
+
+
+def test_a_save_merges_nothing_and_the_run_resumes_from_it_when_all_are_lost(run):
+    run.settings = replace(run.settings, evaluate_every=None, checkpoint_every_seconds=0.1)
+    a, b = run.start("ab")
+    merges = [node.at("a full merge", bool) for node in (a, b)]
+    reached = a.trains(workers=2)
+    a.until(lambda: (run.saved_step or 0) > reached + 10, "a later checkpoint")
+    assert not any(each.is_set() for each in merges)
+    for node in (a, b):
+        node.pull_cable()
+    for node in (a, b):
+        node.at("its own code", node.die)
+    a.etcd.expire_leases(), b.etcd.expire_leases()
+    c, d = run.start("cd")
+    assert c.commits[0].step > reached + 10
+    run.end_soon()
+    c.wait(), d.wait()
+    check_agreement([run.mac.run_folder, c.run_folder, d.run_folder])
+    assert "Warning" not in c.output + d.output

@@ -172,7 +172,7 @@ class Replica(Worker):
         if self._mode.merge_is_due(position.step):
             self._mode.merge(group, position.step)
             self._timer.merged()
-        elif saves or disbands:
+        elif disbands or (saves and not self._mode.delay(position.step)):  # with a delay, a node saves its own copy
             self._mode.merge(group, position.step)
         elif self._mode.merges_in_background:
             self._mode.merge_in_background(group, position.step)
