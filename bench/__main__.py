@@ -37,6 +37,7 @@ benchmarks: dict[str, Callable[[], None]] = {
     "overhead": lambda: overhead.run(arguments.repeats),
     "speed": lambda: speed.run(arguments.repeats, arguments.case),
     "standby": lambda: standby.run(arguments.case),
+    "standby-alone": lambda: standby.beside_one_node(arguments.case),
     "standby-kill": standby.kill,
     "stream": standby.stream,
     "quality": lambda: quality.run(arguments.repeats, arguments.case),

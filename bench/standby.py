@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -153,6 +153,15 @@ def run(only: str) -> None:
                 f"| {case.name} | {speed:.3f} | {trained} | {size} | {speed / alone:.3f} | {speed / best:.3f} |",
                 flush=True,
             )
+
+
+def beside_one_node(only: str) -> None:
+    """What a spare costs. The peer is rdzv itself, so both sides scale their gradients and save."""
+    print("| Case | Steps a second | rdzv on the fastest node | Ratio |\n|---|---|---|---|")
+    for case in CASES[:3]:
+        if only in case.name:
+            speed, alone = (_at_the_defaults(each)[0] for each in (case, replace(case, pcs=(min(case.pcs),))))
+            print(f"| {case.name} | {speed:.3f} | {alone:.3f} | {speed / alone:.3f} |", flush=True)
 
 
 def stream() -> None:
