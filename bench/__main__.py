@@ -1,10 +1,12 @@
 """`make bench`: prints the tables of docs/benchmarks.md. Run nothing else meanwhile."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 from bench import (
     checkpoints,
+    elastic,
     etcd_load,
     fine_tuning,
     one_worker,
@@ -20,6 +22,7 @@ from bench import (
     unchanged,
 )
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each of its trainers
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--repeats", type=int, default=3, help="how often to repeat a timing; for quality, how many seeds")
 parser.add_argument(
@@ -30,6 +33,8 @@ arguments: argparse.Namespace
 benchmarks: dict[str, Callable[[], None]] = {
     "pauses": lambda: pauses.run(arguments.repeats),
     "joins": lambda: pauses.run(arguments.repeats, only_joins=True),
+    "elastic": lambda: elastic.run(arguments.repeats),
+    "elastic-pauses": lambda: pauses.run_with_trainer(arguments.repeats),
     "checkpoints": checkpoints.run,
     "unchanged": unchanged.run,
     "etcd": etcd_load.run,

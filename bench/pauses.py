@@ -35,9 +35,9 @@ class System:
     is_ours: bool = False
 
 
-def _ours(name: str, *flags: str) -> System:
+def _ours(name: str, *flags: str, script: str = "with_rdzv") -> System:
     def start(pc: Any) -> Any:
-        return pc.torchrun("-m", "bench.loops.with_rdzv", nnodes="1:3", flags=["--max-restarts=99", *flags])
+        return pc.torchrun("-m", f"bench.loops.{script}", nnodes="1:3", flags=["--max-restarts=99", *flags])
 
     return System(name, lambda lab: lab.serve(), start, is_ours=True)
 
@@ -105,8 +105,17 @@ def _measure(system: System, lab: Any, only_joins: bool) -> Iterator[tuple[str, 
 
 def run(repeats: int, only_joins: bool = False) -> None:
     """A join's pause is near the machine's noise. `only_joins` times more joins, to compare them with torchft's."""
-    pauses: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     systems = [each for each in _systems() if not only_joins or each.name in TORCHFT_RATIO]
+    ratios = [TORCHFT_RATIO] if only_joins else [("rdzv", "tuned torchrun"), TORCHFT_RATIO]
+    _compare(systems, ratios, repeats, only_joins)
+
+
+def run_with_trainer(repeats: int) -> None:
+    _compare([_ours("elastic", script="with_trainer"), _ours("Replica")], [("elastic", "Replica")], repeats)
+
+
+def _compare(systems: list[System], ratios: list[tuple[str, str]], repeats: int, only_joins: bool = False) -> None:
+    pauses: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for system in systems * repeats:
         with tempfile.TemporaryDirectory() as folder:
             lab = Lab(Path(folder), on_lan=True)
@@ -117,7 +126,6 @@ def run(repeats: int, only_joins: bool = False) -> None:
             finally:
                 lab.close()
 
-    ratios = [TORCHFT_RATIO] if only_joins else [("rdzv", "tuned torchrun"), TORCHFT_RATIO]
     print("| Pause, s |", " | ".join([each.name for each in systems] + [f"{a} ÷ {b}" for a, b in ratios]), "|")
     print("|---" * (len(systems) + len(ratios) + 1) + "|")
     for fault, measured in pauses.items():

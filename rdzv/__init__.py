@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rdzv.base.text import guess_encoding, read_text
     from rdzv.client.fetching import fetch_shared
     from rdzv.client.weights import fetch_weights
+    from rdzv.data.fingerprint import fingerprint
     from rdzv.data.loader import Loader
     from rdzv.data.order import Order
     from rdzv.data.seeds import reseed
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from rdzv.formats.snapshot import Stateful
     from rdzv.group.backend import init_process_group
     from rdzv.group.tcp_store import host_store
+    from rdzv.integrations.kept import keep_checkpoint, last_checkpoint
+    from rdzv.integrations.trainer.entry import elastic
     from rdzv.sync.settings import Sync
     from rdzv.sync.speed.balance import Share
     from rdzv.tools.control.coordinator import Coordinator
@@ -52,12 +55,16 @@ else:
         "check_health": "tools.doctor.examine",
         "debian_package": "base.downloads",
         "download": "base.downloads",
+        "elastic": "integrations.trainer.entry",
         "explain_errors": "base.failures",
         "fetch_shared": "client.fetching",
         "fetch_weights": "client.weights",
+        "fingerprint": "data.fingerprint",
         "guess_encoding": "base.text",
         "host_store": "group.tcp_store",
         "init_process_group": "group.backend",
+        "keep_checkpoint": "integrations.kept",
+        "last_checkpoint": "integrations.kept",
         "pick_device": "base.devices",
         "read_text": "base.text",
         "reseed": "data.seeds",
@@ -98,12 +105,16 @@ __all__ = [
     "check_health",
     "debian_package",
     "download",
+    "elastic",
     "explain_errors",
     "fetch_shared",
     "fetch_weights",
+    "fingerprint",
     "guess_encoding",
     "host_store",
     "init_process_group",
+    "keep_checkpoint",
+    "last_checkpoint",
     "pick_device",
     "read_text",
     "reseed",

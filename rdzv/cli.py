@@ -205,7 +205,7 @@ def share(path: Annotated[Path, typer.Argument(help="A file or a folder.")], dir
 @app.command()
 def export(
     run: Run,
-    file: Annotated[Path, typer.Argument(help="FILE.safetensors")],
+    file: Annotated[Path, typer.Argument(help="FILE.safetensors. For your own script, it may be a folder.")],
     directory: Directory = OUTPUTS,
     best: Annotated[bool, typer.Option("--best", help="Those with the best evaluation.")] = False,
     step: Annotated[int | None, typer.Option(help="Those of this step, if its checkpoint is still kept.")] = None,
@@ -218,6 +218,9 @@ def export(
 
     folder = RunFolder(directory.expanduser(), run)
     manifest = export_weights(folder, file.expanduser(), best, step, endpoint)
+    if manifest.kept:
+        print(f"Wrote {file / manifest.kept}")
+        return
     written = manifest.position.step
     of_steps = f" of {manifest.steps}" if written < (manifest.steps or 0) else ""
     print(f"Wrote the weights of {run} at step {written}{of_steps} to {file}")

@@ -194,6 +194,9 @@ class Agent:
     def forbid_restarts(self) -> None:
         self._agent._remaining_restarts = 0
 
+    def add_restart(self) -> None:
+        self._agent._remaining_restarts += 1
+
     def number_workers(self, first_rank: int, world_size: int) -> None:
         """torch agrees on ranks through the store, and dies if a node is lost meanwhile. We know them already."""
         from torch.distributed.elastic.agent.server import Worker

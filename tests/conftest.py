@@ -11,6 +11,7 @@ settings.register_profile("rdzv", deadline=None, derandomize=True, database=None
 settings.load_profile("rdzv")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL would report each of its trainers
 
 
 def pytest_collection_modifyitems(items):

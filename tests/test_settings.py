@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import rdzv
+from rdzv import fingerprint
 from rdzv.base.addresses import Endpoint, parse_endpoints
 from rdzv.data.moving import move_batch
 from tests.workload.checker import newest
@@ -18,7 +19,6 @@ from tests.workload.job import Job
 from train.config import Config
 from train.hydra_app import CONF
 from train.identity import local_keys
-from train.identity.fingerprint import fingerprint
 from train.task import CheckedTask
 
 TOY = Job(steps=5).overrides()

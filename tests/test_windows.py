@@ -62,6 +62,22 @@ def test_two_nodes_train_one_is_killed_and_a_replacement_heals(lab, windows):
     check(lab.mac.run_folder(), job)
 
 
+def test_a_trainer_script_goes_on_when_its_linux_peer_is_killed(lab, windows, wine):
+    lab.serve()
+    script = ROOT / "examples/hf_trainer.py", "--max_steps=1000000", "--logging_steps=1", "--eval_steps=5"
+    script += "--disable_tqdm=true", "--save_strategy=no"
+    peer = lab.machine("linux").torchrun(*script, nnodes=2)  # its minimum holds while it is there
+    peer.expect("Waiting for more nodes")
+    pc = windows("a").torchrun(*script, env={"PYTHONPATH": wine.with_transformers()})
+    pc.expect(r"(?s)Training with 2 workers.*'eval_accuracy'")
+    peer.kill()
+    pc.expect(r"(?s)Training with 1 worker.*'eval_accuracy'")
+    pc.ctrl_c()
+    assert "The same command resumes it" in pc.wait("failure") and "Traceback" not in pc.output
+    steps, losses = zip(*curves(lab.mac.run_folder())["train/loss"], strict=True)
+    assert steps == tuple(range(1, saved_step(lab.mac) + 1)) and losses[-1] < losses[0]
+
+
 def test_a_pipeline_loses_a_node_and_goes_on_from_its_checkpoint(lab, windows, train_here):
     lab.serve()
     job, (a, b) = ProseJob(lab.folder, steps=4), map(windows, "ab")

@@ -112,4 +112,9 @@ def count(number: int, noun: str) -> str:
 def worker_name() -> str:
     host = current_console.get().name or socket.gethostname()
     has_siblings = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
-    return f"{host}/{os.environ['LOCAL_RANK']}" if has_siblings else host
+    return f"{host}/{local_rank()}" if has_siblings else host
+
+
+def local_rank() -> int:
+    """A script that calls `rdzv.elastic` has it under another name, where Accelerate does not see it."""
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("RDZV_LOCAL_RANK") or 0)

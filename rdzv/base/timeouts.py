@@ -63,6 +63,7 @@ class Timeouts:
     hang_first_time_in_library: float = 1800  # a first round of trees bins the data, and runs the trees so far
 
     # Leaving and stopping
+    stuck_worker: float = 3  # for an ordinary script to end once it has lost a peer
     leaver_wait: float = 10  # for its peers to end the step
     leaver_upload: float = 20  # torchrun kills a worker 30 s after a signal
     leaver_lease: int = 10  # a worker that is killed as it leaves holds up a spare for so long

@@ -17,7 +17,7 @@ from rdzv.client.hub import Hub
 from rdzv.client.launch import Launch
 from rdzv.formats.checkpoint_dir import CheckpointDir, best_of, locate, verify
 from rdzv.formats.manifest import MODEL_FILE, Damaged, Manifest
-from rdzv.formats.weights_file import files_with_weights, weights_file
+from rdzv.formats.weights_file import Locate, files_with_weights, weights_file
 
 CACHED_FOR_A_RUN = 2  # enough to compare its best weights with its newest
 
@@ -120,13 +120,18 @@ def fetch_weights(
 
 
 def download_weights(hub: Hub, run: str, manifest: Manifest, here: CheckpointDir, scratch: Path) -> Iterator[bytes]:
-    """The content of the weights' file. It fetches what is neither `here` nor left in `scratch` by an earlier call."""
-    files = files_with_weights(manifest)
+    """The content of the weights' file."""
+    return weights_file(manifest, download_files(hub, run, manifest, here, scratch))
+
+
+def download_files(hub: Hub, run: str, manifest: Manifest, here: CheckpointDir, scratch: Path) -> Locate:
+    """Those with the weights. It fetches what is neither `here` nor left in `scratch` by an earlier call."""
+    files = manifest.lone_files if manifest.kept else files_with_weights(manifest)
     paths = {name: here.unchanged.path(file) for name, file in files.items() if here.unchanged.has(file)}
     for name in files.keys() - paths.keys():
         download_verified(files[name], scratch, name, lambda _, target: hub.download(run, manifest, target))
         paths[name] = scratch / name
-    return weights_file(manifest, paths.__getitem__)
+    return paths.__getitem__
 
 
 def _cached(run: str, manifest: Manifest, content: Callable[[Path], Iterator[bytes]]) -> Path:

@@ -15,7 +15,7 @@ from rdzv.base.timeouts import timeouts
 from rdzv.formats.manifest import MANIFEST, MODEL_FILE, STATE_FILE, Damaged, File, Manifest
 from rdzv.formats.unchanged_files import UnchangedFiles
 
-NAME_PATTERN = r"step-\d{8,}(?:-evaluated)?"
+NAME_PATTERN = r"step-\d{8,}(?:-evaluated|-stopped)?"
 
 
 class CheckpointDir:

@@ -2,20 +2,22 @@
 
 import hashlib
 import json
+from enum import IntFlag
 from math import isfinite, nan
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, model_validator
 
 from rdzv.base.errors import RdzvError
 from rdzv.base.files import sha256_of
 from rdzv.base.identity import Identity, digest
+from rdzv.base.paths import is_portable
 from rdzv.formats.tensor_file import Pieces
 
 # A manifest has the lowest format that can say what it holds.
-WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT, MONITOR_FORMAT = 1, 2, 3, 4
-FORMAT_VERSION = MONITOR_FORMAT  # the newest that can be read
+WHOLE_FORMAT, PART_FORMAT, SHARING_FORMAT, MONITOR_FORMAT, SCRIPT_FORMAT = 1, 2, 3, 4, 5
+FORMAT_VERSION = SCRIPT_FORMAT  # the newest that can be read
 MANIFEST = "manifest.json"
 MODEL = "model"  # the name of the model in the state, and so the start of its tensors' paths
 MODEL_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
@@ -38,6 +40,17 @@ class Monitor(BaseModel, frozen=True):
         return value if self.mode == "min" else -value
 
 
+class Request(IntFlag):
+    """What one worker may ask of all, between two steps. Checkpoints hold these values."""
+
+    NONE = 0
+    STOP = 1
+    EVALUATE = 2
+    END_EPOCH = 4
+    SAVE = 8
+    LOG = 16
+
+
 class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     """How far a run has come."""
 
@@ -47,10 +60,16 @@ class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     best_loss: float | None = None  # the lowest `monitor.as_loss` so far
     evaluations_since_best: int = Field(default=0, ge=0)
     bad_samples: tuple[str, ...] = ()  # the names of those that the run has skipped
+    requests: int = Field(default=0, ge=0)  # each `Request` that all have heard since that step
 
     @property
-    def order(self) -> tuple[int, bool]:
-        return self.step, self.validation is not None
+    def has_stopped(self) -> bool:
+        """On request, and after a last evaluation."""
+        return self.validation is not None and bool(self.requests & Request.STOP)
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.step, (self.validation is not None) + self.has_stopped
 
     @property
     def is_best(self) -> bool:
@@ -59,7 +78,7 @@ class Position(BaseModel, frozen=True, ser_json_inf_nan="constants"):
         return self.monitor.as_loss(self.validation) == self.best_loss
 
     def after_step(self) -> "Position":
-        return self.model_copy(update={"step": self.step + 1, "validation": None})
+        return self.model_copy(update={"step": self.step + 1, "validation": None, "requests": 0})
 
     def after_evaluation(self, validation: dict[str, float], monitor: Monitor) -> "Position":
         """With another monitor than before, the search for the best starts anew."""
@@ -115,18 +134,20 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     part: Part | None = None
     unchanged: dict[str, Unchanged] = {}  # by the tensor's path
     reloaded: dict[str, str] = {}  # by path, the checksums of the tensors that are not stored
+    kept: str = ""  # the name of a script's own file or folder; it has no `files`, and `unchanged` is by file path
 
-    @field_validator("files")
-    @classmethod
-    def _lists_every_file(cls, files: dict[str, File]) -> dict[str, File]:
-        if files.keys() != {MODEL_FILE, STATE_FILE}:
+    @model_validator(mode="after")
+    def _lists_every_file(self) -> Self:
+        if self.files.keys() != (set() if self.kept else {MODEL_FILE, STATE_FILE}):
             raise ValueError("a file is not listed")
-        return files
+        if self.kept and not all(map(is_portable, [self.kept, *self.unchanged])):
+            raise ValueError("a path leaves its folder")
+        return self
 
     @property
     def name(self) -> str:
-        suffix = "" if self.position.validation is None else "-evaluated"
-        return f"step-{self.position.step:08d}{suffix}"
+        step, stage = self.position.order
+        return f"step-{step:08d}{('', '-evaluated', '-stopped')[stage]}"
 
     @property
     def lone_files(self) -> dict[str, File]:
@@ -146,17 +167,21 @@ class Manifest(BaseModel, frozen=True, ser_json_inf_nan="constants"):
     @property
     def has_stopped_early(self) -> bool:
         patience = self.identity.adjustable.get("patience", "")
-        return self.position.is_out_of_patience(int(patience) if patience.isdecimal() else None)
+        is_out_of_patience = self.position.is_out_of_patience(int(patience) if patience.isdecimal() else None)
+        return is_out_of_patience or self.position.has_stopped
 
     def to_text(self) -> str:
-        content = self.model_dump(exclude={key for key in ("part", "unchanged", "reloaded") if not getattr(self, key)})
+        optional = "part", "unchanged", "reloaded", "kept"
+        content = self.model_dump(exclude={key for key in optional if not getattr(self, key)})
         version = SHARING_FORMAT if self.unchanged or self.reloaded else PART_FORMAT if self.part else WHOLE_FORMAT
         position = content["position"]
-        for key in ("monitor", "evaluations_since_best", "bad_samples"):
+        for key in ("monitor", "evaluations_since_best", "bad_samples", "requests"):
             if getattr(self.position, key) == Position.model_fields[key].default:
                 del position[key]
         if "monitor" in position or "bad_samples" in position:  # an earlier rdzv can do without the count
             version = MONITOR_FORMAT
+        if "requests" in position or self.kept:
+            version = SCRIPT_FORMAT
         return json.dumps({"format_version": version, "checksum": digest(content, 64), **content}, indent=1)
 
     @staticmethod

@@ -33,8 +33,10 @@ class Snapshot:
         """By path. They are worked out once, so capture the state anew after it has changed."""
         return checksums(self.tensors)
 
-    def fingerprint(self) -> str:
-        return digest([self.tree, sorted(self.checksums.items())])
+    def fingerprint(self, without: str = "") -> str:
+        """`without` names a part of the state."""
+        tree = {name: part for name, part in self.tree.items() if name != without}
+        return digest([tree, sorted(each for each in self.checksums.items() if not each[0].startswith(f"{without}/"))])
 
     def matching(self, wanted: Mapping[str, str | None]) -> dict[str, torch.Tensor]:
         """The tensors that have these checksums."""

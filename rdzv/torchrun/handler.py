@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from torch.distributed import Store
 from torch.distributed.elastic.rendezvous import (
@@ -23,15 +24,17 @@ from torch.distributed.elastic.rendezvous import (
 from rdzv.base import addresses
 from rdzv.base.console import Waiting, count, present_wait, say
 from rdzv.base.errors import GenerationBroken, RdzvError, Unreachable
+from rdzv.base.paths import RunFolder, fit_for_a_run
 from rdzv.base.start_state import is_state_awaited, report_state
 from rdzv.client.access import Access, patiently
 from rdzv.client.etcd import Etcd
 from rdzv.client.hub import Hub
-from rdzv.client.launch import Launch
+from rdzv.client.launch import DEFAULT_ID, Launch
 from rdzv.client.pairing.discovery import discover, note_as_used
 from rdzv.group.torch_store import TorchStore
 from rdzv.health.presence import Presence
 from rdzv.health.stand_in import StandIn
+from rdzv.integrations import kept
 from rdzv.membership import decisions
 from rdzv.membership.generation_store import GenerationStore
 from rdzv.membership.mirror import EtcdMirror
@@ -40,6 +43,9 @@ from rdzv.membership.session import Session, new_id
 from rdzv.membership.status import NodeReport, keep_reporting
 from rdzv.torch_private import Agent
 from rdzv.torchrun.binding import Binding
+from rdzv.torchrun.courier import Courier
+from rdzv.torchrun.elastic_script import prepare_if_elastic
+from rdzv.torchrun.lost_peers import follows_other_fault
 from rdzv.torchrun.machine_status import read_machine
 from rdzv.torchrun.node_log import NodeLog
 from rdzv.torchrun.node_state import node_state
@@ -75,6 +81,9 @@ class Handler(RendezvousHandler):
         self._session: Session | None = None
         self._presence: Presence | None = None
         self._log: NodeLog | None = None
+        self._hub: Hub | None = None
+        self._courier: Courier | None = None
+        self._supervisor: Supervisor | None = None
         self._script = Script()
         self._has_replicas = False
         self._was_spare = False
@@ -131,6 +140,10 @@ class Handler(RendezvousHandler):
             self._on_wait(shortage)
             self._waiting.because(shortage.reason)
             return 0
+        if self._supervisor and (
+            decisions.lapsed(view, generation) or session.member.address != self._address_at_start
+        ):
+            self._supervisor.kill_workers_soon()
         say(f"{reason}. Restarting this node's workers.")
         return 1
 
@@ -144,7 +157,10 @@ class Handler(RendezvousHandler):
 
     def shutdown(self) -> bool:
         """Only this node leaves. The agent also calls this after a failure, which must not end the others' run."""
-        if log := self._log:  # first, so that nothing arrives for a run that looks stopped, and may be removed
+        if courier := self._courier:
+            self._courier = None
+            courier.close()
+        if log := self._log:  # early, so that nothing arrives for a run that looks stopped, and may be removed
             self._log = None
             error = sys.exception()  # which the agent is unwinding from
             log.close(error if isinstance(error, RdzvError) else None)
@@ -167,6 +183,7 @@ class Handler(RendezvousHandler):
             presence.join_surveys()
             unless_connected.pop_all()
         note_as_used(access)
+        self._hub = hub
         self._log = NodeLog(hub, self._launch.rdzv_id, partial(_live_run, mirror)) if hub else None
         if access.protocol == "http":
             say(f"Note: the etcd at {etcd.endpoint} is open, so anyone on this network can read and change the run.")
@@ -176,12 +193,16 @@ class Handler(RendezvousHandler):
         return mirror, presence
 
     def _enter(self) -> Session:
-        mirror, presence = patiently(self._connect, lambda error: self._on_wait(decisions.Wait(str(error))))
-        launch = self._launch
-        self._presence = presence
         agent = self._agent = Agent.calling()
         if agent:
             self._script = Script.of(agent.spec.args)
+            self._has_replicas = prepare_if_elastic(self._script, agent.spec.args, agent.spec.local_world_size)
+        mirror, presence = patiently(self._connect, lambda error: self._on_wait(decisions.Wait(str(error))))
+        launch = self._launch
+        self._presence = presence
+        if self._hub:
+            run = fit_for_a_run(self._script.name if launch.rdzv_id == DEFAULT_ID else launch.rdzv_id)
+            self._courier = Courier(self._hub, RunFolder(Path(kept.DIRECTORY).absolute(), run))
         member = presence.member.model_copy(
             update={
                 "min_nodes": launch.min_nodes,
@@ -195,7 +216,7 @@ class Handler(RendezvousHandler):
         if first and (first.min_nodes, first.max_nodes) != (member.min_nodes, member.max_nodes):
             say(f"{first.name} came first, so its --nnodes={first.min_nodes}:{first.max_nodes} holds.")
         if agent:
-            Supervisor(agent, on_failure=self._fail, on_success=self._succeed)
+            self._supervisor = Supervisor(agent, self._fail, self._succeed, self._follows_other_fault)
         atexit.register(self.shutdown)  # after a signal, torchrun does not call it
         session = Session(mirror, "nodes", member, self._lease_seconds)
         stand_in = StandIn(session, member.workers, launch.lease_seconds)
@@ -210,19 +231,26 @@ class Handler(RendezvousHandler):
         return session
 
     def _meet(self, session: Session, generation: Generation) -> RendezvousInfo:
+        waiting = Waiting(quiet_seconds=10)
+
         def check() -> None:
             session.check_forming(generation)
+            waiting.because("Waiting for the nodes to stop their workers, and to deliver their checkpoints.")
             if self._notice_replicas():
                 raise GenerationBroken("the workers have taken over")
 
         peers = [member.address for member in session.view.members.values()]
         self._address_at_start = session.member.address
         address = addresses.address_among(self._address_at_start, peers)
-        offer = {"address": address, "port": addresses.free_port(address), "workers": session.member.workers}
+        newest = self._courier.newest(check) if self._courier else 0
+        port = addresses.free_port(address)
+        offer = {"address": address, "port": port, "workers": session.member.workers, "kept": newest}
         store = GenerationStore(session, generation, check)
         offers = [json.loads(value) for value in store.exchange(json.dumps(offer))]
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
+        if self._courier:
+            self._courier.tell_workers(resume_from=max(offer.get("kept", 0) for offer in offers))
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
         warn_of_obstacles(session, generation, is_elastic=self._notice_replicas)
         return self._result(TorchStore(store), rank, workers, address, offers[0]["address"], offers[0]["port"])
@@ -272,6 +300,12 @@ class Handler(RendezvousHandler):
         elif time.monotonic() > self._deadline:
             raise RdzvError(f"Gave up after {self._options.timeout:g} s (--rdzv_conf timeout=SECONDS). {wait.reason}")
 
+    def _follows_other_fault(self, how: str) -> bool:
+        if self._session is None or self._notice_replicas():
+            return False
+        cause = (self._log.last_words() or how) if self._log else None
+        return follows_other_fault(self._session, cause, self._lease_seconds)
+
     def _fail(self, how: str, is_final: bool) -> None:
         if self._log:
             self._log.workers_failed(how, is_final)
@@ -293,12 +327,15 @@ class Handler(RendezvousHandler):
     def _succeed(self) -> None:
         """No node waits for another at exit. The record tells the others that this node was not lost."""
         assert self._session is not None
-        if self._session.mirror.must_leave(self._launch.node):
+        must_leave = partial(self._session.mirror.must_leave, self._launch.node)
+        if must_leave():
             say("Stopped from the coordinator.")
         elif self._notice_replicas():
             self._session.finish(outcome=self._script.content)
         elif self._session.is_in_shown_generation:
             self._session.finish()
+        if self._courier:
+            self._courier.deliver(give_up=must_leave)
 
 
 def _live_run(mirror: EtcdMirror) -> str | None:

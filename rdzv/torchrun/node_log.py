@@ -54,6 +54,12 @@ class NodeLog:
         self._queue_ending("")  # this is another try
         self._sender = start_thread(self._keep_sending, "rdzv-node-log")
 
+    def last_words(self) -> str:
+        """The error that has just ended a worker, if it was Python's."""
+        with self._lock:
+            self._read_journal()
+            return self._last_words
+
     def workers_failed(self, how: str, is_final: bool) -> None:
         """`how` is the cause, if no worker has left a better one."""
         with self._lock:

@@ -13,6 +13,7 @@ from rdzv.base.identity import hash_source
 class Script:
     name: str = ""  # the same for `train/main.py`, `train\main.py` and `-m train.main`
     content: str = ""  # a hash, or nothing if it cannot be read
+    path: Path | None = None
 
     @staticmethod
     def of(arguments: Sequence[str]) -> "Script":
@@ -20,5 +21,6 @@ class Script:
         name = Path(given).name.removesuffix(".py").rpartition(".")[2]
         with suppress(OSError, ImportError, ValueError):
             module = find_spec(given) if "-m" in arguments[:2] else None
-            return Script(name, hash_source(Path(module.origin if module and module.origin else given)))
+            path = Path(module.origin if module and module.origin else given)
+            return Script(name, hash_source(path), path)
         return Script(name)

@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 from rdzv.base.errors import RdzvError
 from rdzv.data.bad_samples import BadSamples
-from rdzv.formats.manifest import Monitor, Position
+from rdzv.formats.manifest import Monitor, Position, Request
 from rdzv.worker.settings import Settings
+
+BRING_AN_EVALUATION = Request.EVALUATE | Request.END_EPOCH | Request.STOP
 
 
 class RunProgress:
@@ -27,6 +29,8 @@ class RunProgress:
     def ends_run(self, position: Position) -> bool:
         if position.is_out_of_patience(self._settings.patience) and position.monitor == self._monitor:
             return True
+        if position.has_stopped:
+            return True
         return position.step >= self._settings.steps and not self._needs_evaluation(position)
 
     def bad_samples(self) -> BadSamples:
@@ -39,6 +43,10 @@ class RunProgress:
             self.position = self.position.after_step()
         else:
             self.position = self.position.after_evaluation(validation, self._monitor)
+
+    def grant(self, requests: int) -> None:
+        if requests:
+            self.position = self.position.model_copy(update={"requests": self.position.requests | requests})
 
     def skip(self, newly_skipped: Collection[str]) -> None:
         if newly_skipped:
@@ -58,4 +66,8 @@ class RunProgress:
         every, step = self._settings.evaluate_every, position.step
         if every is None or step == 0 or position.validation is not None:
             return False
-        return step % every == 0 or step >= self._settings.steps
+        is_requested = position.requests and position.requests & BRING_AN_EVALUATION
+        return bool(is_requested) or step >= self._settings.steps or self._is_scheduled(step, every)
+
+    def _is_scheduled(self, step: int, every: int) -> bool:
+        return step % every == 0

@@ -27,6 +27,7 @@ class Report(NamedTuple):
     details: Any  # JSON, for the other workers' reducers
     bad_samples: dict[str, str]  # by name, why this worker left each out
     stream_place: str
+    requests: int = 0  # each `Request` that this worker has
 
 
 NO_REPORT = Report(0, {}, StepFlags.NONE, None, {}, "")
@@ -38,6 +39,7 @@ class Outcome:
     flags: list[StepFlags]  # by rank
     metrics: dict[str, float] | None = None  # None: the step must be run again
     is_own_repeat: bool = False  # only this worker runs it again, so it must start nothing that takes the others
+    requests: int = 0  # of all workers
 
     def anyone(self, flags: StepFlags) -> bool:
         return any(each & flags for each in self.flags)
@@ -57,7 +59,7 @@ class Outcome:
     @property
     def needs_everyone(self) -> bool:
         """Whether the flags ask for something that all workers do together, between two steps."""
-        return self.anyone(~_ONLY_INFORM) or self.has_successor
+        return self.anyone(~_ONLY_INFORM) or self.has_successor or bool(self.requests)
 
     def others_go_on_without(self, rank: int) -> bool:
         return StepFlags.LEAVING in self.flags[rank] and not self.everyone(StepFlags.LEAVING)

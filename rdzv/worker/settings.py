@@ -17,7 +17,7 @@ class SweepJob:
     """The same for all of its jobs, and on all nodes."""
 
     number: int
-    label: str
+    label: str | None
     """What sets this job apart. It is added to the run's name."""
 
 

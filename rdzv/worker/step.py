@@ -22,6 +22,7 @@ class Tally:
         self.weight = 0.0
         self.pieces = 0
         self.is_void = False  # the step is to be run again
+        self.requests = 0
         self.sums: dict[str, tuple[float, float]] = {}  # for each metric, its weighted sum and the weight behind it
         self.rows: dict[str, torch.Tensor] = {}  # of each `PerSample` metric
         self._terms: list[tuple[str, torch.Tensor, float]] = []
@@ -71,6 +72,7 @@ class Step:
         loading: Loading,
         during_last_backward: Callable[[], AbstractContextManager[None]],
         on_commit: Callable[[Tally, Summarize | None], bool],
+        is_delayed: bool = False,
     ) -> None:
         self.number = number
         """Counts from 1. An evaluation has the number of the step that it follows."""
@@ -86,6 +88,7 @@ class Step:
         """For rdzv's loaders, and not part of the public API."""
         self._on_progress = loading.on_progress
         self._during_last_backward = during_last_backward
+        self._is_delayed = is_delayed
         self._had_last = False
         self._on_commit = on_commit
         self._tally = Tally()
@@ -126,6 +129,22 @@ class Step:
         if self.loading.pieces is not None:
             self._tally.pieces = self.loading.pieces
         return self._on_commit(self._tally, summarize)
+
+    def _add_piece(self, run: Callable[[], torch.Tensor], weight: float, last: bool) -> None:
+        """For `rdzv.integrations`: `run` gives a micro-batch's loss, and adds its gradient already weighted."""
+        self._tally.pieces += 1
+        with self._during_last_backward() if last else nullcontext():
+            self.measure({"loss": run()}, weight)
+        self._on_progress()
+
+    def _request(self, requests: int) -> bool:
+        """For `rdzv.integrations`: ask all workers for these, until the run's position shows them.
+
+        True if this step will come again, so that they hold right after the step before. One with a delay cannot.
+        """
+        self._tally.requests = requests
+        self._tally.is_void = bool(requests) and not self._is_delayed
+        return self._tally.is_void
 
 
 def _scaled_backward(loss: torch.Tensor, factor: float) -> None:

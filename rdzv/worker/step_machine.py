@@ -9,6 +9,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from rdzv.base.errors import GenerationBroken, RdzvError, diverged
@@ -77,6 +79,7 @@ class StepMachine:
             loading=Loading(self._bad_samples, self._watchdog.made_progress),
             during_last_backward=reducer.during_last_backward,
             on_commit=self._commit,
+            is_delayed=reducer.delay > 0,
         )
         self._result = None
         reducer.buffers.remember()
@@ -92,7 +95,9 @@ class StepMachine:
         self._step = None
         if isinstance(self._result, GenerationBroken):
             raise self._result
-        return self._hear_late(self._result) if self._unheard and not self._result.is_own_repeat else self._result
+        outcome = self._hear_late(self._result) if self._unheard and not self._result.is_own_repeat else self._result
+        self._progress.grant(outcome.requests)
+        return outcome
 
     def drop_open_step(self) -> None:
         """For a loop that ends before its commit."""
@@ -118,7 +123,7 @@ class StepMachine:
         try:
             flags = self._own_flags() | self._flags_for(step, tally, sent)
             found, stream_place = step.loading.bad_samples.found, step.loading.stream_place
-            own = Report(tally.weight, tally.sums, flags, sent.details, found, stream_place)
+            own = Report(tally.weight, tally.sums, flags, sent.details, found, stream_place, tally.requests)
             if reducer.delay:
                 outcome = self._result = self._decide_alone(step, own, tally, summarize)
             else:
@@ -233,7 +238,8 @@ class StepMachine:
     def _judge(self, step: Step, reports: Sequence[Report]) -> Outcome:
         """Raises if the run, or this worker, cannot go on."""
         reducer = self._reducer
-        outcome = Outcome([StepFlags(each.flags) for each in reports])
+        requests = reduce(or_, (each.requests for each in reports))
+        outcome = Outcome([StepFlags(each.flags) for each in reports], requests=requests)
         if len(places := {each.stream_place for each in reports} - {""}) > 1:
             raise RdzvError(
                 f"The PCs' streams differ: step {step.number} ends at {' or at '.join(sorted(places))}. "
@@ -248,7 +254,8 @@ class StepMachine:
                 raise reducer.error_for_loss(what, reports)
             if outcome.anyone(StepFlags.DIVERGED):
                 raise diverged(f"The gradient turned NaN or infinite at step {step.number}.")
-        return outcome if outcome.anyone(StepFlags.REPEAT | StepFlags.OVERFLOWED) else Outcome(outcome.flags, metrics)
+        is_void = outcome.anyone(StepFlags.REPEAT | StepFlags.OVERFLOWED)
+        return outcome if is_void else Outcome(outcome.flags, metrics, requests=requests)
 
     def _add_rows(
         self,

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from rdzv.base import journal
-from rdzv.base.console import current_console, plain_name, say, warn
+from rdzv.base.console import current_console, local_rank, plain_name, say, warn
 from rdzv.base.errors import GenerationBroken, RdzvError
 from rdzv.base.failures import explain_errors
 from rdzv.base.identity import digest
@@ -49,7 +49,7 @@ class Worker(ABC):
         self._outline = outline(model, settings.code)  # before any pass has left its traces
         self._device = device
         self._given_cluster = cluster
-        self._progress = RunProgress(settings)
+        self._progress = self._new_progress()
         self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
         self._workload: Workload | None = None  # of a kind of worker that can be on standby
@@ -96,7 +96,7 @@ class Worker(ABC):
 
     def __enter__(self) -> Self:
         with ExitStack() as opened:
-            current_console.get().muted = os.environ.get("LOCAL_RANK", "0") != "0"
+            current_console.get().muted = local_rank() != 0
             opened.callback(setattr, current_console.get(), "muted", False)
             self._open(opened)
             self._opened = opened.pop_all()
@@ -149,6 +149,9 @@ class Worker(ABC):
     @abstractmethod
     def _on_long_wait(self) -> None:
         """Called again and again while this worker waits for a group."""
+
+    def _new_progress(self) -> RunProgress:
+        return RunProgress(self._settings)
 
     def _require_entered(self) -> None:
         if not self._has_entered:
@@ -251,9 +254,12 @@ class Worker(ABC):
         self._cluster.finish()
         self._watchdog.close()  # nobody waits for what the script does now
         self._finished = True
-        if self._progress.is_at_end and self.steps_done < self._settings.steps:
+        already = "already " if was_complete else ""
+        if self._progress.position.has_stopped:
+            say(f"Run {self.run} has {already}finished, at step {self.steps_done}. A callback stopped it.")
+        elif self._progress.is_at_end and self.steps_done < self._settings.steps:
             say(
-                f"Run {self.run} has {'already ' if was_complete else ''}finished, at step {self.steps_done}. "
+                f"Run {self.run} has {already}finished, at step {self.steps_done}. "
                 f"It stopped early, as val/{self._settings.monitor} no longer improved. "
                 "A larger patience would extend it."
             )

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.metadata import version
 
 from packaging.requirements import Requirement
 
@@ -32,6 +33,7 @@ UNPACKED_OUTSIDE = [
     "scipy",
     "sympy",
 ]  # of many files, each of which is dear under Wine
+MODELS = ["auto", "encoder_decoder", "llama"]
 # Wine's own copies of Microsoft's runtime lack functions that torch calls.
 RUNTIME = "ucrtbase msvcp140 msvcp140_1 msvcp140_2 msvcp140_atomic_wait vcruntime140 vcruntime140_1 concrt140 vcomp140"
 # With random addresses, about one process in a thousand has its heap where Windows keeps a page, and does not start.
@@ -94,6 +96,24 @@ class Wine:
             shutil.copytree(ROOT / name, target / name, dirs_exist_ok=True)
         for name in ("pyproject.toml", "README.md"):
             shutil.copy(ROOT / name, target)
+
+    def with_transformers(self):
+        """A PYTHONPATH that adds transformers and Accelerate. Each import lists all models, so most are left out."""
+        pins = {name: f"{name}=={version(name)}" for name in ("transformers", "accelerate")}
+        folder = self.project / ".venv" / digest(pins)
+        if not folder.exists():
+            shutil.rmtree(partial := folder.with_suffix(".partial"), ignore_errors=True)
+            install = [sys.executable, "-m", "pip", "install", f"--target={partial}", "--no-compile"]
+            install += ["--only-binary=:all:", "--platform=win_amd64", f"--python-version={PYTHON}"]
+            tools.run(*install, pins["transformers"])
+            tools.run(*install, "--no-deps", pins["accelerate"])
+            installed = {path.name for path in (self.project / ".venv/Lib/site-packages").iterdir()}
+            unwanted = [path for path in partial.glob("*/") if path.name in installed]
+            unwanted += [path for path in partial.glob("transformers/models/*/") if path.name not in MODELS]
+            for path in unwanted:
+                shutil.rmtree(path)
+            partial.rename(folder)
+        return f"Z:{ROOT};Z:{STARTUP};Z:{folder}"
 
     def _build(self):
         shutil.rmtree(self.folder, ignore_errors=True)

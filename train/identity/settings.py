@@ -8,7 +8,6 @@ from typing import Any
 import rdzv
 from train.config import flatten
 from train.hydra_app.sweep import present_job
-from train.identity.fingerprint import fingerprint
 from train.identity.local_keys import is_local
 from train.preparation.run_setup import RunSetup
 
@@ -66,7 +65,7 @@ def _fixed_settings(setup: RunSetup, first_weights: str | None) -> dict[str, Any
         "trainer.clip_norm": trainer.clip_norm,
         # Each GPU picks its own among the other precisions.
         "trainer.precision": "fp64" if trainer.precision == "fp64" else "fp32 or less",
-        "data": setup.task.data_fingerprint() or ", ".join(map(fingerprint, setup.datasets)),
+        "data": setup.task.data_fingerprint() or ", ".join(map(rdzv.fingerprint, setup.datasets)),
     }
     return {key: _as_int_if_whole(value) for key, value in config.without_added_keys(fixed).items()}
 

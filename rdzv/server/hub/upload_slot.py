@@ -37,6 +37,8 @@ class UploadSlot:
             self._claim = sender, manifest
             folder = self._prepare_folder(manifest)
             self._wanted = self._checkpoints.lacking(manifest)
+            for name in (name for name, file in self._wanted.items() if not file.size):
+                (folder / name).touch()
             received = {name: _size(folder / name) for name in self._wanted}
             missing = sum(file.size - received[name] for name, file in self._wanted.items())
             if missing > shutil.disk_usage(folder).free:
@@ -93,7 +95,8 @@ class UploadSlot:
 
     def _folder_for(self, manifest: Manifest) -> Path:
         # Named for the content, so that any node with the same bytes can finish what another began.
-        return self._checkpoints.folder / f".incoming-{digest(sorted(file.sha256 for file in manifest.files.values()))}"
+        hashes = sorted(file.sha256 for file in (manifest.files or manifest.unchanged).values())
+        return self._checkpoints.folder / f".incoming-{digest(hashes)}"
 
 
 def _size(path: Path) -> int:

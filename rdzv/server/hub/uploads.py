@@ -47,4 +47,5 @@ class UploadReceiver:
         return answer
 
     def _log_arrival(self, manifest: Manifest) -> None:
-        self._log(f"The checkpoint of step {manifest.position.step} is safe here.")
+        which = manifest.kept or f"of step {manifest.position.step}"
+        self._log(f"The checkpoint {which} is safe here.")

@@ -1,4 +1,5 @@
 """Has torch's own `init_process_group("gloo")` bind by IP, and logs prints, in a script that need not know of rdzv.
+It also hides torchrun from a script that calls `rdzv.elastic`.
 
 The handler puts this folder on its workers' PYTHONPATH, so Python runs this file as it starts. torch is not imported
 here, as a script may set variables before it does that.
@@ -57,6 +58,10 @@ def _run_shadowed_sitecustomize() -> None:
 if address := os.environ.get("RDZV_GLOO_ADDRESS"):
     sys.meta_path.insert(0, _AfterTorchDistributed(address))
 _run_shadowed_sitecustomize()
+if os.environ.get("RDZV_ELASTIC") == "1":
+    from rdzv.integrations.trainer.launching import act_as_if_alone
+
+    act_as_if_alone()
 if "RDZV_JOURNAL" in os.environ:
     with suppress(ImportError):
         from rdzv.base.prints import start_copying

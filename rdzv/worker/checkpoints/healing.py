@@ -14,7 +14,7 @@ from rdzv.group.base import Group
 from rdzv.group.transfer import send_to_each
 from rdzv.sync.modes import Mode
 from rdzv.worker.checkpoints.manager import Found
-from rdzv.worker.checkpoints.state import TRAINING_WEIGHTS, State
+from rdzv.worker.checkpoints.state import RECORDS, TRAINING_WEIGHTS, State
 from rdzv.worker.cluster.base import Cluster
 from rdzv.worker.outputs import RunOutputs
 from rdzv.worker.progress import RunProgress
@@ -71,12 +71,12 @@ class Healer:
             found = self.checkpoint
             compared = self._state.capture(with_optimizers=not self._mode.trains_copies)
             mine = {
-                "order": self._progress.position.order,
-                "bits": compared.fingerprint() if group.size > 1 else "",
+                "order": (*self._progress.position.order, self._progress.position.requests),
+                "bits": compared.fingerprint(without=RECORDS) if group.size > 1 else "",
                 "merged_at": self._mode.merged_at,
                 "note": note,
                 "is_outdated": was_spare or self._progress.position.step == 0,
-                "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, False), False),
+                "checkpoint": (found.manifest.position.order, not found.on_hub) if found else ((0, 0), False),
             }
             everyone = group.gather(mine)
             if not has_looked_again and all(each["is_outdated"] for each in everyone):

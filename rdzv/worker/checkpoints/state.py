@@ -21,6 +21,7 @@ from rdzv.worker.checkpoints.optimizer_state import (
 
 REQUIRES_GRAD = "rdzv.requires_grad"  # in the tree: the parameters that were frozen or thawed since the start
 EVALUATION_WEIGHTS = "rdzv.evaluation_weights"  # a part with other values for some keys of the model's state_dict
+RECORDS = "rdzv.records"  # a part that may differ between workers, as a log does, without that causing a heal
 TRAINING_WEIGHTS = "rdzv.training_weights"  # starts the paths of the model's own values for those keys
 
 

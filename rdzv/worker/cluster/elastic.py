@@ -1,12 +1,11 @@
 """Under our torchrun handler: the workers form generations among themselves, in etcd, without restarting."""
 
-import os
 import time
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from rdzv.base import addresses, journal
-from rdzv.base.console import Waiting, count, say, worker_name
+from rdzv.base.console import Waiting, count, local_rank, say, worker_name
 from rdzv.base.errors import GenerationBroken
 from rdzv.base.identity import digest
 from rdzv.base.prints import copy_prints
@@ -82,7 +81,7 @@ class ElasticCluster(Cluster):
             # Without a hub, a spare could not get the checkpoints of a node that is lost.
             speed=Speed() if worker.workload and self.hub else None,
         )
-        worker.watchdog.share(open_pulse(launch.pulses, int(os.environ.get("LOCAL_RANK", 0))), id_)
+        worker.watchdog.share(open_pulse(launch.pulses, local_rank()), id_)
         self._session = Session(self._mirror, "workers", member, launch.lease_seconds)
         if worker.workload and self.hub:
             self.standby = Standby(self._session, self.hub, worker.workload, launch.lease_seconds)

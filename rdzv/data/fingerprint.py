@@ -1,24 +1,28 @@
 """A hash of a dataset, by which machines see that they have the same data. Stored runs depend on its exact value."""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-import rdzv
-from train.identity.local_keys import is_path
+from rdzv.base.console import say
+from rdzv.data.seeds import reseed
 
 MOST_SAMPLES = 4096
 MOST_BYTES = 16 << 20
 MOST_DEPTH = 4  # a sample may point back at its dataset
+_ANCHORED_PATH = re.compile(r"([A-Za-z]:[\\/]|/|\\\\|(~|\.\.?)[\\/])\w.*")
 
 
 def fingerprint(dataset: Any) -> str:
+    """The length of a map-style dataset, and a hash of up to 4,096 of its samples. It moves the random generators."""
     first = _hash_samples(dataset, 16)
     if first != _hash_samples(dataset, 16):
-        rdzv.say(
+        say(
             f"Warning: {type(dataset).__name__} has randomness of its own, so the result depends on the machines, "
             "and only its length is compared between them. Draw from torch, random or numpy.random instead."
         )
@@ -31,7 +35,7 @@ def _hash_samples(dataset: Any, most: int) -> str:
     hasher, hashed, failures = hashlib.sha256(), 0, 0
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), most)).round().astype(int)
     for index in np.random.RandomState(0).permutation(indices).tolist():
-        rdzv.reseed("fingerprint", index)
+        reseed("fingerprint", index)
         try:
             sample = dataset[index]
         except Exception:  # a loader names that sample, or skips it
@@ -48,7 +52,7 @@ def _hash_samples(dataset: Any, most: int) -> str:
 
 def _parts(sample: Any, depth: int = 0) -> Iterator[bytes]:
     if isinstance(sample, str):
-        yield b"" if is_path(sample) else sample.encode(errors="replace")
+        yield b"" if _is_path(sample) else sample.encode(errors="replace")
     elif isinstance(sample, bytes):
         yield sample
     elif isinstance(sample, torch.Tensor):
@@ -62,3 +66,7 @@ def _parts(sample: Any, depth: int = 0) -> Iterator[bytes]:
         fields = sample if isinstance(sample, Mapping) else getattr(sample, "__dict__", {})
         for item in sample if isinstance(sample, list | tuple) else fields.values():
             yield from _parts(item, depth + 1)
+
+
+def _is_path(text: str) -> bool:
+    return bool(_ANCHORED_PATH.fullmatch(text) or (re.search(r"\w[\\/.]\w", text) and os.path.exists(text)))

@@ -1,0 +1,1 @@
+"""`rdzv.elastic`: a `transformers.Trainer` that runs its steps through a Replica."""
