@@ -1,9 +1,10 @@
 """`rdzv.elastic` in one process, beside the same Trainer without it."""
 
 import json
+import multiprocessing
+import os
 import runpy
 import sys
-from itertools import repeat
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ def hf(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr("rdzv.integrations.trainer.identity.calls", repeat(1))
+    monkeypatch.setattr("rdzv.integrations.trainer.replica.finished_runs", hf.Forgetful())
     return hf
 
 
@@ -82,7 +83,7 @@ def test_it_stops_early_loads_the_best_and_stays_finished(hf, tmp_path, capsys):
     assert (ours.state.global_step, ours.state.best_global_step) == (9, 3)
     again = rdzv.elastic(make(tmp_path / "empty", hf.Witness()))
     again.train()
-    assert "has already finished, at step 9. A callback stopped it" in capsys.readouterr().err
+    assert "at step 9. A callback stopped it.\nWarning: nothing was trained here" in capsys.readouterr().err
     hf.assert_same_weights(again, ours, atol=0)
     assert (tmp_path / "empty/out/checkpoint-3/model.safetensors").exists()
     (run,) = (tmp_path / "outputs/runs").iterdir()
@@ -126,6 +127,7 @@ def test_a_resume_goes_on_exactly_also_from_a_checkpoint_of_the_unwrapped_traine
     (whole := hf.build(tmp_path / "whole")).train()
     with pytest.raises(ZeroDivisionError):
         hf.build(tmp_path, crash_at(5), save_strategy="steps", save_steps=5).train()
+    (tmp_path / "out/checkpoint-6").mkdir()  # as a kill in a save leaves it
     with pytest.raises(ZeroDivisionError):
         rdzv.elastic(hf.build(tmp_path, witness := crash_at(7))).train(resume_from_checkpoint=True)
     assert next(step for name, step in witness.events if name == "on_step_end") == 6
@@ -146,11 +148,31 @@ def test_in_fp16_a_step_that_overflows_is_repeated_and_not_skipped(hf, tmp_path)
 
 
 def test_other_settings_start_another_run_and_a_second_call_has_its_own(hf, tmp_path, monkeypatch):
-    for changes in [{}, {"learning_rate": 0.01}, {"data": hf.sentences(40, seed=5)}, {"max_steps": 2}]:
-        rdzv.elastic(hf.build(tmp_path, **{"max_steps": 1} | changes)).train()
-    assert len(list((tmp_path / "outputs/runs").iterdir())) == 3
-    monkeypatch.setattr("rdzv.integrations.trainer.identity.calls", iter([1, 2]))
-    trainer = rdzv.elastic(hf.build(tmp_path, max_steps=2), run="twice")
+    from transformers import EarlyStoppingCallback
+
+    def is_new(*callbacks, own_rate=None, source=None, **changes):
+        before = set(tmp_path.glob("outputs/runs/*"))
+        trainer = hf.build(tmp_path, *callbacks, **{"max_steps": 1} | changes)
+        if own_rate:
+            trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), own_rate)
+        if source:
+            (tmp_path / source[0]).mkdir(parents=True)
+            (tmp_path / source[0] / "model.safetensors").write_bytes(source[1])
+            trainer.model.name_or_path = source[0]
+        rdzv.elastic(trainer).train()
+        return set(tmp_path.glob("outputs/runs/*")) != before
+
+    assert is_new() and not is_new(max_steps=2) and is_new(learning_rate=0.01) and is_new(data=hf.sentences(40, seed=5))
+    assert is_new(own_rate=0.1) and is_new(own_rate=0.2)
+    assert is_new(source=("a/final", b"1")) and is_new(source=("b/final", b"2")) and not is_new(source=("c", b"2"))
+    assert all(is_new(EarlyStoppingCallback(patience), **BEST) for patience in (1, 2))
+
+    monkeypatch.setattr("rdzv.integrations.trainer.replica.finished_runs", [])
+    crashes = iter([0])
+    crashing = hf.Witness(on_step_begin=lambda *_: 1 / next(crashes, 1))
+    trainer = rdzv.elastic(hf.build(tmp_path, crashing, max_steps=2), run="twice")
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
     assert trainer.train().training_loss > trainer.train().training_loss
     assert sorted(path.name for path in tmp_path.glob("outputs/runs/twice*")) == ["twice", "twice,2"]
 
@@ -183,11 +205,17 @@ def test_what_cannot_work_is_refused_in_one_line(hf, tmp_path, monkeypatch):
         rdzv.elastic(hf.build(tmp_path))
 
 
-def test_a_script_that_was_written_for_fork_loads_without_processes(hf, tmp_path, capsys, monkeypatch):
-    (script := tmp_path / "script.py").write_text("trainer.train()")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
-    rdzv.elastic(hf.build(tmp_path, dataloader_num_workers=1, max_steps=1)).train()
-    assert "Loading without dataloader_num_workers, as the script has no" in capsys.readouterr().err
+@pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="such a script works only with fork")
+def test_a_script_that_was_written_for_fork_has_its_loader_processes(hf, tmp_path):
+    def make(folder, witness):
+        trainer = hf.build(folder, witness, dataloader_num_workers=1)
+        trainer.data_collator = lambda samples: hf.collate(samples) | {"pid": torch.tensor(os.getpid())}
+        trainer.model.register_forward_pre_hook(lambda _, __, named: pids.append(int(named["pid"])), with_kwargs=True)
+        return trainer
+
+    pids = []
+    both(hf, tmp_path, make)
+    assert pids[-1] != os.getpid()
 
 
 def test_the_example_learns_and_transformers_loads_its_export(hf, tmp_path, monkeypatch):
@@ -201,6 +229,9 @@ def test_the_example_learns_and_transformers_loads_its_export(hf, tmp_path, monk
     export(RunFolder(tmp_path / "outputs", run.name), tmp_path / "exported")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+    assert (
+        loaded.config.architectures == ["LlamaForCausalLM"] and (tmp_path / "exported/generation_config.json").exists()
+    )
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import re
 import sys
 import threading
 from contextlib import closing
-from itertools import repeat
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch
 import rdzv
 from rdzv.base.timeouts import timeouts
 from rdzv.sync.speed.balance import Balance, Share
+from rdzv.worker.cluster.elastic import ElasticCluster
 from tests.harness.lab import ROOT
 from tests.in_process.links import this_node
 from tests.in_process.node import Commit, Killed, Node
@@ -77,7 +77,7 @@ def run(tmp_path, monkeypatch, hf):
     monkeypatch.setattr(TrainerReplica, "__exit__", leave)
     monkeypatch.setattr(Balance, "share", equal_share)
     monkeypatch.setattr("rdzv.worker.worker._launchers_cluster", lambda: this_node.get()._cluster)
-    monkeypatch.setattr("rdzv.integrations.trainer.identity.calls", repeat(1))
+    monkeypatch.setattr("rdzv.integrations.trainer.replica.finished_runs", hf.Forgetful())
     with closing(ThreadRun(tmp_path, monkeypatch, nnodes=(2, 2))) as run:
         yield run
 
@@ -147,6 +147,30 @@ def test_what_a_callback_decides_on_one_node_holds_on_all(run, hf, sync):
         assert (node.heard("on_evaluate"), node.heard("on_save")) == ([2 + late], [6 + late])
         assert node.heard("on_step_end") == list(range(1, 11 + late))
     hf.assert_same_weights(*(node.trainer for node in nodes), atol=0)
+
+
+def test_a_late_node_passes_over_a_run_that_the_others_have_finished_and_joins_their_next(run, hf, monkeypatch):
+    class PerNode:
+        def __iter__(self):
+            return iter(vars(this_node.get()).setdefault("runs", []))
+
+        def append(self, name):
+            this_node.get().runs.append(name)
+
+    class Twice(ScriptNode):
+        def _work(self):
+            super()._work()
+            self._cluster = ElasticCluster(self._cluster._launch, self.etcd, self._cluster.hub)
+            self.reach("the second call")
+            self.trainer.train()
+
+    monkeypatch.setattr("rdzv.integrations.trainer.replica.finished_runs", PerNode())
+    run.nnodes = (1, 8)
+    a, b = Twice(run, "a", max_steps=3), Twice(run, "b", max_steps=3)
+    a.at("the second call", lambda: a.at("after step 1", lambda: b.start().expect("Run it,2: ")))
+    a.start().wait(), b.wait()
+    assert b.count("Run it has (already )?finished") == b.count("Run it,2 has finished") == 1
+    hf.assert_same_weights(a.trainer, b.trainer, atol=0)
 
 
 def test_a_slow_callback_is_no_hang(run, hf, monkeypatch):

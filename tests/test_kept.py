@@ -14,10 +14,12 @@ import pytest
 import rdzv
 from rdzv.base.identity import digest
 from rdzv.base.paths import RunFolder
+from rdzv.base.timeouts import timeouts
 from rdzv.formats.checkpoint_dir import CheckpointDir
 from rdzv.formats.manifest import Damaged, Manifest
 from rdzv.integrations import kept
 from rdzv.membership.records import Generation, View
+from rdzv.server.hub import upload_slot
 from rdzv.tools.export import export
 from rdzv.torchrun import lost_peers
 from rdzv.torchrun.courier import Courier
@@ -61,10 +63,10 @@ def hub(tmp_path, monkeypatch, restart):
     """`hub.start(name)` does on that PC what its torchrun does at a start."""
     hub, couriers = ThreadHub(tmp_path / "mac"), []
 
-    def start(name):
+    def start(name, script="1"):
         hub.route = hub.new_route()
         couriers.append(courier := Courier(hub.route.client, RunFolder(tmp_path / name, "fit")))
-        courier.tell_workers(courier.newest(check=lambda: None))
+        courier.tell_workers(courier.newest(check=lambda: None), script)
         restart()
         return courier
 
@@ -88,6 +90,7 @@ def test_without_a_launcher_the_newest_whole_one_comes_back(tmp_path, restart):
     assert (path.name, path.read_bytes()) == ("last.ckpt", b"2")
     path.write_bytes(b"the script's own doing")
     assert rdzv.last_checkpoint().read_bytes() == b"2"
+    assert [path.name for path in Path("outputs/runs").iterdir()] == ["fit-local"]
 
 
 def test_a_folder_reaches_an_empty_pc_and_the_macs_export(tmp_path, hub):
@@ -113,8 +116,19 @@ def test_one_that_could_not_be_delivered_is_at_the_next_start_and_only_rank_0_co
     rdzv.keep_checkpoint(write(tmp_path / "state", part=b"of rank 1"))
     courier.close()
     assert "The same command on this PC delivers it" in capsys.readouterr().err
-    hub.start("a"), hub.start("b")
+    hub.start("a"), hub.start("b", script="2")
     assert read(rdzv.last_checkpoint()) == FILES
+    assert "Warning: another script wrote that checkpoint" in capsys.readouterr().err
+
+
+def test_a_full_disk_on_the_mac_does_not_keep_the_script_from_starting(tmp_path, hub, monkeypatch, capsys):
+    monkeypatch.setattr(timeouts, "leaver_upload", 0)
+    monkeypatch.setattr(upload_slot.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    hub.start("a")
+    rdzv.keep_checkpoint(write(tmp_path / "state"))
+    hub.start("a")
+    assert rdzv.last_checkpoint() is None
+    assert re.search("going on without this PC's last checkpoint.*MB free", capsys.readouterr().err)
 
 
 def test_mistakes_are_named(tmp_path, restart):

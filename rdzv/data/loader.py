@@ -30,6 +30,9 @@ class Loader(BaseLoader):
     `workers` processes fetch ahead, on the guess that the share stays as it is. What they miss is loaded here.
     """
 
+    # Spawned everywhere, as on Windows: a forked one would hold the worker's sockets after its death.
+    _start_method: Any = "spawn"
+
     def __init__(
         self,
         dataset: Dataset[Any],
@@ -101,8 +104,7 @@ class Loader(BaseLoader):
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=self._workers,
-            # Spawned everywhere, as on Windows: a forked one would hold the worker's sockets after its death.
-            multiprocessing_context="spawn",
+            multiprocessing_context=self._start_method,
             worker_init_fn=_outlive_ctrl_c,
             pin_memory=self._device.type == "cuda",
             generator=torch.Generator(),

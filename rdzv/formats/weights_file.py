@@ -10,6 +10,7 @@ from rdzv.formats.tensor_file import LONE_TENSOR, Entry, aligned_order, blocks_a
 
 # In the weights' metadata: the files that transformers and peft load beside them, and peft's name for each key.
 MODEL_CONFIG, ADAPTER_CONFIG, ADAPTER_NAMES = "config.json", "adapter_config.json", "adapter_names"
+GENERATION_CONFIG = "generation_config.json"
 
 Locate = Callable[[str], Path]
 """Where a checkpoint's file of this name is."""

@@ -27,7 +27,6 @@ from rdzv.formats.tensor_file import BLOCK_BYTES
 KEEPING_VARIABLE = "RDZV_KEEPING"
 CHECKPOINTS_KEPT = 3
 DIRECTORY = "outputs"
-IDENTITY = Identity(fixed={"checkpoints": "a script's own"})
 
 
 class Keeping(BaseModel, frozen=True):
@@ -36,6 +35,7 @@ class Keeping(BaseModel, frozen=True):
     directory: Path
     run: str
     resume_from: int  # the same on all nodes; 0: there is no checkpoint
+    script: str = ""  # a hash of its text
 
     @property
     def checkpoints(self) -> CheckpointDir:
@@ -57,7 +57,7 @@ def keep_checkpoint(path: str | os.PathLike[str]) -> None:
             raise RdzvError(f"{checkpoints.folder} belongs to another kind of run. Give this one another --rdzv_id.")
         manifest = Manifest(
             position=Position(step=1 + max(keeping.resume_from, newest.position.step if newest else 0)),
-            identity=IDENTITY,
+            identity=Identity(fixed={"checkpoints": "a script's own"}, code={"script": keeping.script}),
             files={},
             kept=source.name,
             unchanged={name: _copy_into(checkpoints, file) for name, file in files.items()},
@@ -73,11 +73,13 @@ def last_checkpoint() -> Path | None:
     keeping = _keeping()
     if not keeping.resume_from:
         return None
-    path = retry_if_damaged(partial(_fetch, keeping))
+    manifest, path = retry_if_damaged(partial(_fetch, keeping))
     if not local_rank():
         is_launched = KEEPING_VARIABLE in os.environ
         anew = "give torchrun another --rdzv_id" if is_launched else f"delete {keeping.checkpoints.folder}"
         say(f"Resuming run {keeping.run} from {path.name}. To start over, {anew}.")
+        if manifest.identity.code.get("script") != keeping.script:
+            say("Warning: another script wrote that checkpoint, or this one before an edit.")
     return path
 
 
@@ -88,7 +90,7 @@ def _keeping() -> Keeping:
         return Keeping.model_validate_json(text)
     if int(os.environ.get("WORLD_SIZE", 1)) > int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         raise RdzvError("Several PCs can share a checkpoint only with `make etcd` and torchrun --rdzv_backend=etcd.")
-    run = fit_for_a_run(Path(sys.argv[0]).stem)
+    run = fit_for_a_run(f"{Path(sys.argv[0]).stem}-local")  # a trial must not replace the cluster's run
     keeping = Keeping(directory=Path(DIRECTORY).absolute(), run=run, resume_from=0)
     newest = keeping.checkpoints.newest_whole()
     return keeping.model_copy(update={"resume_from": newest.position.step if newest and newest.kept else 0})
@@ -109,7 +111,7 @@ def _copy_into(checkpoints: CheckpointDir, path: Path) -> Unchanged:
         return Unchanged(**checkpoints.unchanged.add(iter(partial(file.read, BLOCK_BYTES), b"")).model_dump())
 
 
-def _fetch(keeping: Keeping) -> Path:
+def _fetch(keeping: Keeping) -> tuple[Manifest, Path]:
     here, hub = keeping.checkpoints, find_hub() if KEEPING_VARIABLE in os.environ else None
     manifests = hub.manifests(keeping.run) if hub else here.manifests()
     if not (manifest := next((each for each in manifests if each.position.step == keeping.resume_from), None)):
@@ -143,4 +145,4 @@ def _fetch(keeping: Keeping) -> Path:
     entry = cache_entry(f"kept/{digest(keeping.run)}/{content}", fill, is_valid=is_whole, label=manifest.kept)
     for older in set(entry.parent.glob("*/")) - {entry}:
         shutil.rmtree(older, ignore_errors=True)
-    return entry / manifest.kept
+    return manifest, entry / manifest.kept

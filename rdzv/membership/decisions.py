@@ -72,9 +72,11 @@ def by_seniority(view: View) -> list[Member]:
 
 
 def is_overtaken(view: View, member: Member) -> bool:
-    """Nobody starts a sweep's next job before the last one is over."""
-    return bool(member.sweep) and any(
-        each.sweep == member.sweep and each.job > member.job for each in view.members.values()
+    """Nobody starts a sweep's next job, or a script's next run, before the last one is over."""
+    run = member.identity.adjustable.get("run")
+    return any(
+        run in each.finished or (member.sweep and each.sweep == member.sweep and each.job > member.job)
+        for each in view.members.values()
     )
 
 
@@ -82,7 +84,7 @@ def is_overtaken(view: View, member: Member) -> bool:
 def seat(view: View) -> Seating:
     """Who would be in a generation that was formed now. The view must have a member."""
     members = by_seniority(view)
-    moved_on = Wait("The sweep has moved on.")
+    moved_on = Wait("The others have moved on to their next run.")
     left_out: dict[str, Wait | TurnedAway] = {each.id: moved_on for each in members if is_overtaken(view, each)}
     members = [member for member in members if member.id not in left_out]
     senior = members[0]

@@ -53,6 +53,7 @@ class Member(BaseModel, frozen=True):
     script: str = ""
     sweep: str = ""
     job: int = 0  # in that sweep
+    finished: tuple[str, ...] = ()  # the runs that its script has been through
     identity: Identity = Identity()
     blames: dict[str, Fault] = {}  # the members that this one cannot work with
     aside: str = ""  # why it can be in no generation for now

@@ -16,7 +16,14 @@ from rdzv.client.weights import Choice, download_files
 from rdzv.formats.checkpoint_dir import CheckpointDir, locate
 from rdzv.formats.manifest import MODEL_FILE, File, Manifest, lone_name
 from rdzv.formats.tensor_file import Read, blocks_at, read_header, read_path
-from rdzv.formats.weights_file import ADAPTER_CONFIG, ADAPTER_NAMES, MODEL_CONFIG, Locate, weights_file
+from rdzv.formats.weights_file import (
+    ADAPTER_CONFIG,
+    ADAPTER_NAMES,
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    Locate,
+    weights_file,
+)
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -80,10 +87,14 @@ def _plan(run: str, manifest: Manifest, read_weights: Read, target: Path) -> Pla
     weights = partial(weights_file, manifest, names=names)
     if is_file:
         return {target: weights}
-    config, weights_name = (ADAPTER_CONFIG, ADAPTER_FILE) if names else (MODEL_CONFIG, MODEL_FILE)
-    if config not in metadata:
+    if not (configs := metadata.keys() & {ADAPTER_CONFIG, MODEL_CONFIG, GENERATION_CONFIG}):
         raise RdzvError(f"The weights are written as safetensors, so name the file {target.stem}.safetensors.")
-    return {target / weights_name: weights, target / config: lambda _: [metadata[config].encode()]}
+    plan: Plan = {target / name: partial(_text, metadata[name]) for name in configs}
+    return plan | {target / (ADAPTER_FILE if names else MODEL_FILE): weights}
+
+
+def _text(text: str, _: Locate) -> Iterable[bytes]:
+    return [text.encode()]
 
 
 def _copy(file: File, locate: Locate) -> Iterable[bytes]:

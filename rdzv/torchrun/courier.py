@@ -48,7 +48,14 @@ class Courier:
 
     def newest(self, check: Callable[[], None]) -> int:
         """The number of the newest whole checkpoint on the hub, once it has this node's. 0 if there is none."""
-        self.deliver(give_up=check)
+        deadline = time.monotonic() + timeouts.leaver_upload
+
+        def is_stuck() -> bool:
+            check()
+            return time.monotonic() > deadline and bool(self._uploader.trouble)
+
+        if not self.deliver(give_up=is_stuck):
+            say(f"Warning: going on without this PC's last checkpoint. {self._uploader.trouble}")
         waiting = Waiting()
         while True:
             try:
@@ -59,11 +66,13 @@ class Courier:
                 check()
                 waiting.because(f"{error} Still trying.")
                 time.sleep(timeouts.retry)
-            except RdzvError:  # the hub of an earlier release has none
+            except RdzvError as error:
+                if "404: Not Found" not in str(error):  # from the hub of an earlier release, which has none
+                    raise
                 return 0
 
-    def tell_workers(self, resume_from: int) -> None:
-        keeping = Keeping(directory=self._folder.root, run=self._folder.name, resume_from=resume_from)
+    def tell_workers(self, resume_from: int, script: str) -> None:
+        keeping = Keeping(directory=self._folder.root, run=self._folder.name, resume_from=resume_from, script=script)
         os.environ[KEEPING_VARIABLE] = keeping.model_dump_json()
 
     def close(self) -> None:

@@ -250,7 +250,7 @@ class Handler(RendezvousHandler):
         rank = generation.members.index(session.member.id)
         workers = [offer["workers"] for offer in offers]
         if self._courier:
-            self._courier.tell_workers(resume_from=max(offer.get("kept", 0) for offer in offers))
+            self._courier.tell_workers(max(offer.get("kept", 0) for offer in offers), self._script.content)
         say(f"Starting as node {rank} of {count(len(offers), 'node')}, at {address}.")
         warn_of_obstacles(session, generation, is_elastic=self._notice_replicas)
         return self._result(TorchStore(store), rank, workers, address, offers[0]["address"], offers[0]["port"])

@@ -20,8 +20,7 @@ from rdzv.worker.settings import Settings
 def name_of_run(settings: Settings, rdzv_id: str | None) -> str:
     fixed = _as_text({**settings.fixed, **shaping(settings.sync)})
     name = rdzv_id or settings.run or f"{settings.name}-{digest(fixed, 8)}"
-    label = settings.sweep.label if settings.sweep else None
-    return name if label is None else fit_for_a_run(f"{name},{label}")
+    return fit_for_a_run(f"{name},{settings.sweep.label}") if settings.sweep else name
 
 
 def hyperparameters(settings: Settings) -> dict[str, object]:

@@ -17,7 +17,7 @@ class SweepJob:
     """The same for all of its jobs, and on all nodes."""
 
     number: int
-    label: str | None
+    label: str
     """What sets this job apart. It is added to the run's name."""
 
 

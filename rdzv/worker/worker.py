@@ -53,6 +53,7 @@ class Worker(ABC):
         self._leave = LeaveRequest(lambda: self._cluster.is_ordered_to_leave())
         self._group: Group | None = None
         self._workload: Workload | None = None  # of a kind of worker that can be on standby
+        self._earlier_runs: tuple[str, ...] = ()
         self._others_go_on = False
         self._has_entered = False
         self._finished = False
@@ -150,6 +151,9 @@ class Worker(ABC):
     def _on_long_wait(self) -> None:
         """Called again and again while this worker waits for a group."""
 
+    def _name_run(self) -> str:
+        return name_of_run(self._settings, self._cluster.rdzv_id)
+
     def _new_progress(self) -> RunProgress:
         return RunProgress(self._settings)
 
@@ -161,7 +165,7 @@ class Worker(ABC):
     def _open(self, opened: ExitStack) -> None:
         settings = self._settings
         cluster = self._cluster = self._given_cluster or _launchers_cluster()
-        folder = RunFolder(Path(settings.directory), name_of_run(settings, cluster.rdzv_id))
+        folder = RunFolder(Path(settings.directory), self._name_run())
         identity = identify(settings, folder.name, self._model, self._outline)
         self._outputs = RunOutputs(folder, cluster.hub, identity, settings)
         opened.callback(self._outputs.close)
@@ -181,6 +185,7 @@ class Worker(ABC):
             is_leaving=lambda: bool(self._leave),
             on_long_wait=self._on_long_wait,
             workload=self._workload if settings.standby == "auto" else None,
+            finished=self._earlier_runs,
         )
         cluster.enter(info)
         opened.callback(cluster.close)

@@ -23,6 +23,13 @@ ARGUMENTS = {
 }
 
 
+class Forgetful(list):
+    """In place of a process's finished runs, so that each call of `train` counts as a script's first."""
+
+    def append(self, _):
+        pass
+
+
 class Bigrams(nn.Module):
     """transformers' own models compute their loss in fp32."""
 

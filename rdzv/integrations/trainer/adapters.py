@@ -7,8 +7,9 @@ import warnings
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from rdzv.formats.weights_file import ADAPTER_CONFIG, ADAPTER_NAMES, MODEL_CONFIG
+from rdzv.formats.weights_file import ADAPTER_CONFIG, ADAPTER_NAMES, GENERATION_CONFIG, MODEL_CONFIG
 
 IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -29,10 +30,7 @@ def adapter_settings(model: Any) -> dict[str, Any]:
 
 def storing(model: Any) -> Storing:
     if not is_peft(model):
-        config = getattr(model, "config", None)
-        return Storing(
-            [], {MODEL_CONFIG: config.to_json_string()} if config and hasattr(config, "to_json_string") else {}
-        )
+        return Storing([], _configs(model) if isinstance(model, PreTrainedModel) else {})
     weights = {key: each for key, each in model.state_dict().items() if isinstance(each, Tensor)}
     with warnings.catch_warnings(action="ignore"):  # `save_model` gives them too
         adapter = sys.modules["peft"].get_peft_model_state_dict(model, adapter_name=model.active_adapter)
@@ -44,6 +42,12 @@ def storing(model: Any) -> Storing:
     return Storing(
         _pretrained(model, {key: each for key, each in weights.items() if _place(each) not in in_adapter}), metadata
     )
+
+
+def _configs(model: Any) -> dict[str, str]:
+    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    generating = {GENERATION_CONFIG: model.generation_config.to_json_string()} if model.can_generate() else {}
+    return {MODEL_CONFIG: json.dumps(config, indent=2), **generating}
 
 
 def _pretrained(model: Any, weights: dict[str, Tensor]) -> list[str]:

@@ -1,13 +1,9 @@
 """A Trainer's micro-batches, in the order of its own sampler, for any step and any share."""
 
-import pickle
-import re
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +89,14 @@ class _SamplerOrder(Order):
         return self.epochs.pieces(epoch, index * count, count)
 
 
+class _LoaderLike(Loader):
+    def __init__(self, dataloader: Any, order: Order) -> None:
+        """Its processes start as the script's would. They may be forked, as this worker has no sockets yet."""
+        super().__init__(dataloader.dataset, order, collate=dataloader.collate_fn, workers=dataloader.num_workers)
+        self._start_method = dataloader.multiprocessing_context
+        self.start()
+
+
 class Batches:
     def __init__(self, trainer: Any, dataloader: Any, internals: Internals) -> None:
         self._trainer = trainer
@@ -105,6 +109,8 @@ class Batches:
         if isinstance(dataset, IterableDataset):
             self._loader = StreamLoader(dataset, size * self._accumulation, size, args.seed, collate=collate)
             self.state["stream"] = self._loader
+            if "epoch" in (args.eval_strategy, args.save_strategy, args.logging_strategy):
+                say('Warning: a stream counts as one epoch, so the strategy "epoch" acts only at the end. Use "steps".')
             self.data, self.first_order = f"a stream that starts with {fingerprint(self._loader.first_samples)}", ""
         elif not (getattr(dataloader, "batch_sampler", None) and len(dataloader)):
             raise RdzvError("The training DataLoader has no batches of samples. Check its dataset and its batch_size.")
@@ -113,7 +119,7 @@ class Batches:
             epochs = _Epochs(dataloader, args.seed)
             order = _SamplerOrder(*sizes, args.seed, epochs=epochs, epoch_steps=internals.steps_per_epoch)
             self.data, self.first_order = fingerprint(dataset), digest([each.indices for each in order.pieces(1)], 8)
-            self._loader = _started_loader(dataset, order, collate, dataloader.num_workers)
+            self._loader = _LoaderLike(dataloader, order)
         counts_items = self._count_items([self._loader.any_batch()]) is not None
         self._needs_whole_batch = counts_items or args.include_num_input_tokens_seen != "no"
 
@@ -149,22 +155,3 @@ class Batches:
 
     def _count_items(self, batches: Sequence[Mapping[str, Any]]) -> Any:
         return self._trainer.get_batch_samples(iter(batches), len(batches), self._trainer.args.device)[1]
-
-
-def _started_loader(dataset: Any, order: Order, collate: Any, workers: int) -> Loader:
-    """Loader processes are spawned. A script that was written for fork may not allow that."""
-    why = "the script has no `if __name__ == '__main__':`"
-    if not workers or _has_main_guard():
-        try:
-            (loader := Loader(dataset, order, collate=collate, workers=workers)).start()
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            why = f"its dataset or collator cannot be pickled ({error})"
-        else:
-            return loader
-    say(f"Loading without dataloader_num_workers, as {why}.")
-    return Loader(dataset, order, collate=collate)
-
-
-def _has_main_guard() -> bool:
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    return bool(script and re.search(rb"__name__\s*==\s*.__main__", Path(script).read_bytes()))

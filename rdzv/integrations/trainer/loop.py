@@ -50,7 +50,9 @@ class Loop:
         with replica as self._replica:
             batch = trainer.args.train_batch_size * trainer.args.gradient_accumulation_steps
             say(f"Run {replica.run}: {steps} steps of {batch} samples, on {trainer.args.device}.")
+            has_had_steps = False
             for step in replica.steps():
+                has_had_steps = True
                 if replica.is_running_dry:
                     self._compute(step)
                 elif self._meets_requests_first(step):
@@ -59,6 +61,11 @@ class Loop:
                     self._evaluate(step)
                 else:
                     self._learn(step)
+            if not has_had_steps:
+                say(
+                    f"Warning: nothing was trained here. The model has the weights of step {replica.steps_done} of "
+                    "that run. For another experiment, give it another output_dir, or torchrun another --rdzv_id."
+                )
             self._reseed("end")
             flow.grant(replica.granted)
             flow.finish()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -71,11 +72,12 @@ class _TakenOver:
     _rdzv_run_loop: Callable[[TrainCall], Any]
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *given: Any, **named: Any) -> Any:
-        """A PC that has just joined has no checkpoint of Trainer's, and needs none."""
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = next(
-                reversed(transformers.trainer_utils.sort_checkpoints(self.args.output_dir)), None
-            )
+        """A PC that has just joined has no checkpoint of Trainer's, and needs none. A killed one may have half."""
+        saved = transformers.trainer_utils.sort_checkpoints(self.args.output_dir)
+        whole = [each for each in saved if Path(each, transformers.trainer.TRAINER_STATE_NAME).exists()]
+        is_half = Path(str(resume_from_checkpoint)) in map(Path, {*saved} - {*whole})
+        if resume_from_checkpoint is True or is_half:
+            resume_from_checkpoint = whole[-1] if whole else None
         return super().train(resume_from_checkpoint, *given, **named)  # type: ignore[misc]
 
     def hyperparameter_search(self, *_: Any, **__: Any) -> None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from itertools import chain, count
 
+from rdzv.base.paths import fit_for_a_run
 from rdzv.formats.manifest import Position, Request
 from rdzv.formats.snapshot import Stateful
 from rdzv.worker.progress import RunProgress
 from rdzv.worker.replica import Replica
 from rdzv.worker.settings import Settings
 from rdzv.worker.step import Step
+
+finished_runs: list[str] = []  # of this process, as a script may call `train` again and again
 
 
 class _Progress(RunProgress):
@@ -33,6 +37,7 @@ class TrainerReplica(Replica):
         self.samples = 1
         """Of the whole batch. A Trainer's losses are weighted already, so a step's weights add up to 1."""
         super().__init__(state, settings)
+        self._earlier_runs = tuple(finished_runs)
 
     @property
     def is_running_dry(self) -> bool:
@@ -45,6 +50,15 @@ class TrainerReplica(Replica):
     def unwatched(self) -> AbstractContextManager[None]:
         """For callbacks, saves and evaluations, which may take any time."""
         return self._watchdog.paused()
+
+    def _name_run(self) -> str:
+        usual = super()._name_run()
+        names = chain([usual], (fit_for_a_run(f"{usual},{number}") for number in count(2)))
+        return next(name for name in names if name not in self._earlier_runs)
+
+    def _conclude(self, was_complete: bool) -> None:
+        super()._conclude(was_complete)
+        finished_runs.append(self.run)
 
     def _new_progress(self) -> RunProgress:
         return _Progress(self._settings, self._is_scheduled)

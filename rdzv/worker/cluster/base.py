@@ -29,6 +29,7 @@ class WorkerInfo:
     is_leaving: Callable[[], bool]
     on_long_wait: Callable[[], None]
     workload: Workload | None = None  # if it may be put on standby
+    finished: tuple[str, ...] = ()  # earlier runs of its script
 
 
 class Cluster:

@@ -74,6 +74,7 @@ class ElasticCluster(Cluster):
             place=place,
             sweep=digest(worker.sweep.sweep) if worker.sweep else "",
             job=worker.sweep.number if worker.sweep else 0,
+            finished=worker.finished,
             min_nodes=launch.min_nodes,
             max_nodes=launch.max_nodes,
             node_rank=node.node_rank if node else 0,
