@@ -13,7 +13,7 @@ import pytest
 
 import rdzv
 from rdzv.base.identity import digest
-from rdzv.base.paths import RunFolder
+from rdzv.base.paths import RunFolder, fit_for_a_run
 from rdzv.base.timeouts import timeouts
 from rdzv.formats.checkpoint_dir import CheckpointDir
 from rdzv.formats.manifest import Damaged, Manifest
@@ -138,6 +138,19 @@ def test_mistakes_are_named(tmp_path, restart):
     os.environ["WORLD_SIZE"] = "2"
     with pytest.raises(rdzv.RdzvError, match="only with `make etcd`"):
         rdzv.last_checkpoint()
+
+
+@pytest.mark.parametrize("name", ["", "-c", ".hidden", "aux", "con.py"])
+def test_any_script_has_a_name_for_its_run(tmp_path, name):
+    assert RunFolder(tmp_path, fit_for_a_run(name)).path.parent == tmp_path / "runs"
+
+
+def test_format_5_stays_readable(tmp_path):
+    stored = ROOT / "tests/formats/5"
+    export(RunFolder(stored, "fit-local"), tmp_path)
+    assert read(tmp_path / "state") == {"epochs": b"3", "deep/empty": b""}
+    stopped = Manifest.from_text((stored / "stopped.json").read_text())
+    assert (stopped.name, stopped.has_stopped_early) == ("step-00000002-stopped", True)
 
 
 def test_a_manifest_cannot_lead_out_of_its_folder(tmp_path):

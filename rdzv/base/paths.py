@@ -59,7 +59,10 @@ def walk(root: Path, leaving_out: Collection[str] = ()) -> dict[str, Path]:
 
 def fit_for_a_run(text: str) -> str:
     """The text if it can name a run, or else something like it that no other text gives."""
-    return text if _RUN_NAME.fullmatch(text) else re.sub(r"[^\w.=+,@-]", "_", text)[:90] + f"-{digest(text, 8)}"
+    if _RUN_NAME.fullmatch(text) and not _WINDOWS_DEVICE.fullmatch(text):
+        return text
+    safe = re.sub(r"^\W|[^\w.=+,@-]", "_", text)[:90]
+    return f"{'_' if not safe or _WINDOWS_DEVICE.fullmatch(safe) else ''}{safe}-{digest(text, 8)}"
 
 
 @dataclass(frozen=True)

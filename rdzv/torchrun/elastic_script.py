@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from rdzv.base.console import say
 from rdzv.integrations.trainer.launching import ELASTIC_VARIABLE, GPUS_VARIABLE, calls_elastic
 from rdzv.torchrun.script import Script
 
@@ -14,6 +15,7 @@ def prepare_if_elastic(script: Script, arguments: Sequence[str], workers: int) -
     if not calls_elastic(script.path, arguments):
         return False
     os.environ[ELASTIC_VARIABLE] = "1"
+    say("This script uses rdzv.elastic. Each worker starts alone, and meets the others in trainer.train().")
     if workers > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ")
         os.environ[GPUS_VARIABLE] = visible or " ".join(map(str, range(torch.cuda.device_count())))

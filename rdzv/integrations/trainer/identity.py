@@ -81,11 +81,9 @@ def _some_bytes(path: Path) -> bytes:
 
 def _of_optimizer(optimizer: Any) -> list[Any]:
     """The script may have made its own, whatever the arguments say."""
-    groups = [
-        [group.get("initial_lr", optimizer.defaults.get("lr")), *map(group.get, ("weight_decay", "betas", "momentum"))]
-        for group in optimizer.param_groups
-    ]
-    return [type(optimizer).__name__, groups]
+    defaults = optimizer.defaults  # a scheduler may have changed the groups' own, before a checkpoint of Trainer's
+    groups = [[each.get("initial_lr", defaults.get("lr")), each.get("weight_decay")] for each in optimizer.param_groups]
+    return [type(optimizer).__name__, defaults.get("betas"), defaults.get("momentum"), groups]
 
 
 def _of_callbacks(callbacks: list[Any]) -> dict[str, Any]:
