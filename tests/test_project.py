@@ -16,9 +16,10 @@ from torch.distributed.run import get_args_parser
 
 from rdzv.installation import BUILDS
 from scripts.install import ONLY_FOR_TRAINING
-from tests.harness.lab import BIN, ROOT
+from tests.harness.lab import BIN, MAIN, ROOT
 from tests.harness.processes import until
 from tests.workload.checker import curves, newest
+from tests.workload.job import Job
 from train.tasks.fashion import Images
 
 pytest_plugins = ["tests.harness.serving"]
@@ -117,6 +118,14 @@ def test_the_commands_of_a_coordinator_load_nothing_that_its_install_leaves_out(
     options = {"cwd": ROOT, "env": os.environ | {"RDZV_TEST_WHOLE_TORCH": "1"}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, "-c", f"{code}; rdzv.Coordinator; rdzv.pick_device"], **options)
     assert re.search(r"rdzv.pick_device needs torch.*install\.py", done.stderr), done.stderr
+
+
+@pytest.mark.slow
+def test_a_worker_of_the_tests_trains_with_half_of_torch(lab):
+    """The other half doubles the time that each takes to start. See harness/startup/lean_torch.py."""
+    output = lab.machine("pc").python("-X", "importtime", MAIN, *Job().but(steps=2).overrides()).wait()
+    imported = re.findall(r"^import time:.* (\S+)$", output, re.MULTILINE)
+    assert "torch.optim" in imported and "sympy" not in imported
 
 
 @pytest.mark.slow

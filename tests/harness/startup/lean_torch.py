@@ -2,9 +2,11 @@
 
 That is when a process asks for a part of it, or imports more of torch than `ENOUGH`. pytest gets torch as it is.
 
-An optimizer imports torch's compiler only to switch it off. Until then, it gets a stand-in that is off already.
+An optimizer imports torch's compiler only to switch it off, and `backward(gradient)` imports sympy only to compare two
+shapes. Until then, they get `STAND_INS`.
 """
 
+import operator
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
@@ -14,7 +16,10 @@ LATER = ["_higher_order_ops", "_meta_registrations", "_native", "distributions",
 LATER += ["quantization", "nn.intrinsic", "nn.qat", "nn.quantizable", "nn.quantized"]
 if any(word.endswith("torchrun") for word in sys.orig_argv[:2]):  # which runs no model
     LATER += ["nested", "func"]
-COMPILER = "torch._dynamo"
+STAND_INS = {
+    "torch._dynamo": {"disable": lambda function, *_, **__: function, "graph_break": lambda: None},
+    "torch.fx.experimental.symbolic_shapes": {"expect_true": bool, "sym_eq": operator.eq},
+}
 ENOUGH = ["distributed.argparse_util", "distributed.elastic", "distributed.launcher", "distributed.run", "numa"]
 ENOUGH += ["profiler", "utils.serialization"]
 # What torch takes from `LATER` while it loads.
@@ -44,8 +49,8 @@ class LeanTorch:
             return spec
         if self.is_loading and is_among(name, LATER):
             return made_by(self.skip, name)
-        if self.is_lean and name == COMPILER:
-            return made_by(self.stand_in_for_compiler, name)
+        if self.is_lean and name in STAND_INS:
+            return made_by(self.stand_in, name)
         if self.is_lean and name.startswith("torch.") and not is_among(name, ENOUGH):
             return made_by(self.load_after_the_rest, name)
         return None
@@ -54,16 +59,14 @@ class LeanTorch:
         self.skipped.append(module.__name__)
         vars(module).update(dict.fromkeys([*FUNCTIONS, *ANNOTATIONS], object))
 
-    def stand_in_for_compiler(self, module):
+    def stand_in(self, module):
         def when_asked(name):
             if name.startswith("__"):
                 raise AttributeError(name)
             self.load_the_rest()
-            return getattr(import_module(COMPILER), name)
+            return getattr(import_module(module.__name__), name)
 
-        vars(module).update(
-            disable=lambda function, *_, **__: function, graph_break=lambda: None, __getattr__=when_asked
-        )
+        vars(module).update(STAND_INS[module.__name__], __getattr__=when_asked)
 
     def load_half(self, load, torch):
         self.is_loading = True
@@ -94,8 +97,9 @@ class LeanTorch:
         """The skipped parts import each other in circles, which only works in torch's own order."""
         if self.is_lean:
             self.is_lean = False
-            sys.modules.pop(COMPILER, None)
-            vars(sys.modules["torch"]).pop("_dynamo", None)
+            for name in STAND_INS.keys() & sys.modules.keys():
+                parent, _, child = name.rpartition(".")
+                del sys.modules[name], vars(sys.modules[parent])[child]
             for name in self.skipped:
                 import_module(name)
 
