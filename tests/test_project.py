@@ -122,7 +122,7 @@ def test_the_commands_of_a_coordinator_load_nothing_that_its_install_leaves_out(
 
 @pytest.mark.slow
 def test_a_worker_of_the_tests_trains_with_half_of_torch(lab):
-    """The other half doubles the time that each takes to start. See harness/startup/lean_torch.py."""
+    """Loading the other half in every worker slows the whole suite. See harness/startup/lean_torch.py."""
     output = lab.machine("pc").python("-X", "importtime", MAIN, *Job().but(steps=2).overrides()).wait()
     imported = re.findall(r"^import time:.* (\S+)$", output, re.MULTILINE)
     assert "torch.optim" in imported and "sympy" not in imported

@@ -36,6 +36,11 @@ def made_by(action, name):
     return ModuleSpec(name, SimpleNamespace(create_module=lambda _: None, exec_module=action), is_package=True)
 
 
+def forget(name):
+    parent, _, child = name.rpartition(".")
+    del sys.modules[name], vars(sys.modules[parent])[child]
+
+
 class LeanTorch:
     def __init__(self):
         self.is_loading = False
@@ -75,8 +80,7 @@ class LeanTorch:
             torch._C._set_generator_metaclass(import_module("torch._opaque_base").OpaqueBaseMeta)
         self.is_loading, self.is_lean = False, True
         for name in reversed(self.skipped):
-            parent, _, child = name.rpartition(".")
-            del sys.modules[name], vars(sys.modules[parent])[child]
+            forget(name)
         for name in FUNCTIONS:
             delattr(torch, name)
         usual = torch.__getattr__
@@ -98,8 +102,7 @@ class LeanTorch:
         if self.is_lean:
             self.is_lean = False
             for name in STAND_INS.keys() & sys.modules.keys():
-                parent, _, child = name.rpartition(".")
-                del sys.modules[name], vars(sys.modules[parent])[child]
+                forget(name)
             for name in self.skipped:
                 import_module(name)
 
