@@ -1,4 +1,4 @@
-"""`rdzv.elastic` on several nodes: threads for what must be exact, and torchrun for TRL's example."""
+"""`rdzv.elastic` on several nodes: threads for what must be exact, and torchrun for the examples."""
 
 import re
 import sys
@@ -19,6 +19,7 @@ from tests.in_process.run import ThreadRun
 from tests.test_standby import Measurements
 from tests.workload.chats import ONE_PROCESS, smollm
 from tests.workload.checker import curves, newest
+from tests.workload.run import saved_step
 
 pytestmark = ONE_PROCESS
 pytest_plugins = ["tests.harness.serving"]
@@ -219,3 +220,16 @@ def test_trls_example_loses_its_first_pc_and_peft_loads_the_adapter_from_the_mac
     saved = load_file(lab.machine("b").folder / "outputs/smollm/adapter_model.safetensors")
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
     assert all(each.any() for each in saved.values())
+
+
+@pytest.mark.slow
+def test_the_mac_shows_a_trainers_run_and_stops_it(lab):
+    lab.serve()
+    script = ROOT / "examples/hf_trainer.py", "--max_steps=1000000", "--eval_steps=5", "--save_strategy=no"
+    node = lab.machine("pc").torchrun(*script)
+    node.expect("'eval_accuracy'")
+    name, state = lab.mac.rdzv("status").wait().split(": ", 1)
+    assert state.startswith("training")
+    lab.mac.rdzv("stop", name).wait()
+    output = node.wait()
+    assert f"Run {name} is saved at step {saved_step(lab.mac)}." in output and "Stopped from the coordinator" in output
